@@ -1,0 +1,1 @@
+"""The adapters that ship with difftest. Installed as `difftest_backends`, and found through entry points."""

@@ -1,0 +1,268 @@
+"""A parser for the values in rows and programs. It builds data only: nothing is ever evaluated."""
+
+import ast
+import functools
+import math
+import re
+import warnings
+from typing import Any
+
+from difftest.program.model import DTYPES, Ref, Symbol, TensorSpec
+
+MAX_LINE = 1_000_000  # characters; the dataset's longest row has about 5,000
+MAX_NESTING = 16
+MAX_RANK = 32
+MAX_TENSOR_BYTES = 2**40
+
+
+class ParseError(ValueError):
+    """Text that is no valid row or program. `line` counts from 1, and is None for a lone row."""
+
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(cause if line is None else f"line {line}: {cause}")
+        self.cause = cause
+        self.line = line
+
+
+_DTYPE_ALIASES = {
+    "half": "f16",
+    "float": "f32",
+    "double": "f64",
+    "chalf": "c32",
+    "cfloat": "c64",
+    "cdouble": "c128",
+    "short": "i16",
+    "int": "i32",
+    "long": "i64",
+}
+_LAYOUTS = ("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+_MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+CONSTANTS: dict[str, Any] = {
+    "None": None,
+    "True": True,
+    "False": False,
+    "inf": math.inf,
+    "nan": math.nan,
+    **{name: Symbol(name) for name in DTYPES},
+    **{f"torch.{dtype.torch_name}": Symbol(name) for name, dtype in DTYPES.items()},
+    **{f"torch.{alias}": Symbol(name) for alias, name in _DTYPE_ALIASES.items()},
+    **{f"torch.{name}": Symbol(f"torch.{name}") for name in _LAYOUTS + _MEMORY_FORMATS},
+}
+_INT_RANGES = {"b8": (0, 1), "u8": (0, 255)} | {f"i{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)}
+
+STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_NUMBER = r"(?:\d[\d_]*+\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?j?"
+_PLAIN = rf"{_NUMBER}|[^\W\d][\w.]*+|{STRING}|\S"
+_PLAIN_TOKEN = re.compile(_PLAIN)
+# Rows repeat the same tensors and lists of sizes, so each of these is one token, parsed once and then looked up.
+_TOKEN = re.compile(
+    rf"T\(\[[\d, ]{{0,200}}+\], \w++(?:, stride=\([\d, ]{{0,200}}+\))?\)|\[[-\d, ]{{0,200}}+\]|{_PLAIN}"
+)
+_END = ""
+
+
+def quote(text: str) -> str:
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
+class Reader:
+    """A cursor over one statement's tokens. Lists and tuples both come back as tuples."""
+
+    def __init__(self, text: str, token: re.Pattern[str] = _TOKEN) -> None:
+        if len(text) > MAX_LINE:
+            raise ParseError(f"the line has {len(text):,} characters; the limit is {MAX_LINE:,}")
+        self._tokens = [*token.findall(text), _END, _END]
+        self._at = 0
+
+    def peek(self, ahead: int = 0) -> str:
+        return self._tokens[self._at + ahead]
+
+    def take(self) -> str:
+        token = self._tokens[self._at]
+        if token == _END:
+            raise ParseError("the text ends too early: is a bracket left open, or the line cut short?")
+        self._at += 1
+        return token
+
+    def accept(self, token: str) -> bool:
+        found = self._tokens[self._at] == token
+        self._at += found
+        return found
+
+    def expect(self, token: str) -> None:
+        found = self.take()
+        if found != token:
+            raise ParseError(f"expected {token!r} but found {quote(found)}")
+
+    def finish(self) -> None:
+        if self.peek() != _END:
+            raise ParseError(f"unexpected {quote(self.peek())} after the end of the statement")
+
+    def value(self, depth: int = 0) -> Any:
+        if depth > MAX_NESTING:
+            raise ParseError(f"brackets nest deeper than the limit of {MAX_NESTING}")
+        token = self.take()
+        if token in CONSTANTS:
+            return CONSTANTS[token]
+        if token == "(":
+            items = self._items(")", depth)
+            return items[0] if len(items) == 1 and self._tokens[self._at - 2] != "," else items
+        if token == "[":
+            return self._items("]", depth)
+        if token == "{":
+            return self._mapping(depth)
+        first = token[0]
+        if first == "[" or token.startswith("T("):
+            return _compound(token)
+        if first.isdigit() or first in "+-.":
+            return self._number(token)
+        if first in "'\"":
+            return _string(token)
+        if self.accept("("):
+            return _construct(token, *self.arguments(depth))
+        if token.isidentifier():
+            return Ref(token)
+        if token.startswith("torch."):
+            raise ParseError(f"{quote(token)} is not a supported dtype, layout or memory format")
+        raise ParseError(f"unexpected {quote(token)}")
+
+    def arguments(self, depth: int = 0) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Positional and keyword arguments, through the closing parenthesis."""
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        while not self.accept(")"):
+            if self.peek(1) == "=" and self.peek().isidentifier():
+                key = self.take()
+                self.take()
+                _add(kwargs, key, self.value(depth + 1))
+            elif kwargs and self.peek() != _END:
+                raise ParseError("a positional argument follows a keyword argument")
+            else:
+                args.append(self.value(depth + 1))
+            self._separator(")")
+        return tuple(args), kwargs
+
+    def _separator(self, closer: str) -> None:
+        if not self.accept(",") and self.peek() != closer:
+            raise ParseError(f"expected ',' or {closer!r} but found {quote(self.take())}")
+
+    def _items(self, closer: str, depth: int) -> tuple[Any, ...]:
+        items = []
+        while not self.accept(closer):
+            items.append(self.value(depth + 1))
+            self._separator(closer)
+        return tuple(items)
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        while not self.accept("}"):
+            key = self.value(depth + 1)
+            if not isinstance(key, str) or not key.isidentifier():
+                raise ParseError("a keyword argument's name must be a quoted identifier")
+            self.expect(":")
+            _add(mapping, key, self.value(depth + 1))
+            self._separator("}")
+        return mapping
+
+    def _number(self, token: str) -> int | float | complex:
+        number = _signed(token + self.take() if token in "+-" else token)
+        if self.peek() in ("+", "-") and self.peek(1).endswith("j"):
+            return complex(number.real, _signed(self.take() + self.take()).imag)
+        return number
+
+
+def _add(mapping: dict[str, Any], key: str, value: Any) -> None:
+    if key in mapping:
+        raise ParseError(f"the argument {quote(key)} is given twice")
+    mapping[key] = value
+
+
+def _signed(text: str) -> int | float | complex:
+    try:
+        if text.endswith("j"):
+            return complex(text)
+        if not text.lstrip("+-").replace("_", "").isdigit():
+            return float(text)
+        number = int(text) if len(text) < 40 else 2**64
+    except ValueError:
+        raise ParseError(f"{quote(text)} is not a number") from None
+    if not -(2**63) <= number < 2**64:
+        raise ParseError(f"the integer {quote(text)} does not fit in 64 bits")
+    return number
+
+
+def _string(token: str) -> str:
+    if len(token) < 2:
+        raise ParseError("a string is not closed")
+    if "\\" not in token:
+        return token[1:-1]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return str(ast.literal_eval(token))  # one string token, so this only decodes its escapes
+    except (SyntaxError, ValueError):
+        raise ParseError(f"bad escape in the string {quote(token)}") from None
+
+
+@functools.lru_cache(maxsize=2**15)
+def _compound(token: str) -> Any:
+    return Reader(token, _PLAIN_TOKEN).value()
+
+
+def _construct(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name == "T":
+        return _tensor(args, kwargs)
+    if name == "complex" and len(args) == 2 and not kwargs and all(type(part) in (int, float) for part in args):
+        return complex(*args)
+    if name == "torch.device" and len(args) == 1 and not kwargs and isinstance(args[0], str):
+        return args[0]
+    raise ParseError(f"{quote(name + '(...)')} is not a value: arguments are tensors, names and constants")
+
+
+def _sizes(what: str, value: Any) -> tuple[int, ...]:
+    if type(value) is not tuple or any(type(n) is not int or not 0 <= n < 2**63 for n in value):
+        raise ParseError(f"a tensor's {what} must be a list of integers, none negative")
+    return value
+
+
+def _tensor(args: tuple[Any, ...], fields: dict[str, Any]) -> TensorSpec:
+    names = ("shape", "dtype", "stride", "offset", "values")
+    for key, value in zip(names[:3], args, strict=False):
+        _add(fields, key, value)
+    if len(args) > 3 or not {"shape", "dtype"} <= fields.keys() <= set(names):
+        raise ParseError("a tensor is written T(shape, dtype, stride=..., offset=..., values=...)")
+    shape = _sizes("shape", fields["shape"])
+    if len(shape) > MAX_RANK:
+        raise ParseError(f"a tensor has {len(shape)} dimensions; the limit is {MAX_RANK}")
+    dtype = fields["dtype"]
+    if not isinstance(dtype, Symbol) or dtype.name not in DTYPES:
+        shown = f" {quote(dtype.name)}" if isinstance(dtype, Ref | Symbol) else ""
+        raise ParseError(f"unknown dtype{shown}; the dtypes are {' '.join(DTYPES)}")
+    stride = None if fields.get("stride") is None else _sizes("stride", fields["stride"])
+    if stride is not None and len(stride) != len(shape):
+        raise ParseError(f"a tensor has {len(shape)} sizes but {len(stride)} strides")
+    offset = fields.get("offset", 0)
+    if type(offset) is not int or offset < 0:
+        raise ParseError("a tensor's offset must be an integer, not negative")
+    spec = TensorSpec(shape, dtype.name, stride, offset, fields.get("values"))
+    if spec.nbytes > MAX_TENSOR_BYTES:
+        raise ParseError(f"a tensor needs {spec.nbytes:,} bytes; the limit is {MAX_TENSOR_BYTES:,}")
+    if spec.values is not None:
+        _check_values(spec, spec.values)
+    return spec
+
+
+def _check_values(spec: TensorSpec, values: Any) -> None:
+    if type(values) is not tuple or any(type(value) not in (bool, int, float, complex) for value in values):
+        raise ParseError("values must be a flat list of numbers")
+    if spec.numel and not 0 < len(values) <= spec.numel:
+        raise ParseError(f"{len(values)} values are given for a tensor of {spec.numel} elements")
+    for value in values:
+        if isinstance(value, complex):
+            fits = DTYPES[spec.dtype].kind == "complex"
+        elif spec.dtype in _INT_RANGES:
+            low, high = _INT_RANGES[spec.dtype]
+            fits = low <= value <= high and value == int(value)
+        else:
+            fits = True
+        if not fits:
+            raise ParseError(f"the value {value!r} does not fit the dtype {spec.dtype}")

@@ -1,0 +1,140 @@
+"""What a program is made of."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+
+class DType(NamedTuple):
+    torch_name: str
+    size: int
+    kind: Literal["float", "complex", "int", "bool"]
+
+
+DTYPES = {
+    "f16": DType("float16", 2, "float"),
+    "bf16": DType("bfloat16", 2, "float"),
+    "f32": DType("float32", 4, "float"),
+    "f64": DType("float64", 8, "float"),
+    "c32": DType("complex32", 4, "complex"),
+    "c64": DType("complex64", 8, "complex"),
+    "c128": DType("complex128", 16, "complex"),
+    "i8": DType("int8", 1, "int"),
+    "i16": DType("int16", 2, "int"),
+    "i32": DType("int32", 4, "int"),
+    "i64": DType("int64", 8, "int"),
+    "u8": DType("uint8", 1, "int"),
+    "b8": DType("bool", 1, "bool"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A use of an input or of an earlier call's result."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Symbol:
+    """A dtype by its short name (`f16`), or a layout or memory format (`torch.strided`)."""
+
+    name: str
+
+
+Scalar: TypeAlias = bool | int | float | complex
+# Lists are held as tuples. Python finds 0, 0.0 and False equal and ATen does not: compare programs by their text.
+Value: TypeAlias = "Scalar | str | Ref | Symbol | tuple[Value, ...] | None"
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """An input. `stride` is None for row-major order, and `values` is None where difftest draws them."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    stride: tuple[int, ...] | None = None
+    offset: int = 0
+    values: tuple[Scalar, ...] | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return dense_strides(self.shape) if self.stride is None else self.stride
+
+    @property
+    def span(self) -> int:
+        """The elements of storage that the tensor needs, offset and gaps included."""
+        if self.stride is None or self.numel == 0:
+            return self.offset + self.numel
+        return self.offset + 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        """The larger of the tensor's storage and a dense copy of it."""
+        return max(self.span, self.numel) * DTYPES[self.dtype].size
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One operator overload, such as `aten.add.Tensor`. `target` is no name, one name, or names to unpack into."""
+
+    op: str
+    args: tuple[Value, ...] = ()
+    kwargs: tuple[tuple[str, Value], ...] = ()
+    target: str | tuple[str, ...] | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that the call binds."""
+        return (self.target,) if isinstance(self.target, str) else self.target or ()
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        """The names that the call reads, in order, with repeats."""
+        return tuple(refs_in((self.args, tuple(value for _, value in self.kwargs))))
+
+    def map_leaves(self, change: Callable[[Any], Any]) -> "Call":
+        kwargs = tuple((key, map_leaves(value, change)) for key, value in self.kwargs)
+        return Call(self.op, map_leaves(self.args, change), kwargs, self.target)
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """Inputs, calls and outputs. Every name is bound once. A trace row is a program of one call, with no name."""
+
+    inputs: tuple[tuple[str, TensorSpec], ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[str, ...]
+    name: str | None = None
+
+    def fresh_name(self, stem: str) -> str:
+        """A name that the program does not bind yet."""
+        taken = {name for name, _ in self.inputs} | {name for call in self.calls for name in call.names}
+        return next(name for n in range(len(taken) + 1) if (name := f"{stem}{n or ''}") not in taken)
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is tuple:
+        return tuple([map_leaves(item, change) for item in value])
+    return change(value)
+
+
+def refs_in(value: Value) -> Iterator[str]:
+    if isinstance(value, Ref):
+        yield value.name
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from refs_in(item)

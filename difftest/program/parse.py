@@ -1,0 +1,193 @@
+"""Trace rows and `.prog` text, to programs."""
+
+import keyword
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from difftest.program.literals import CONSTANTS, MAX_LINE, STRING, ParseError, Reader, quote
+from difftest.program.model import Call, Program, Ref, TensorSpec, map_leaves
+from difftest.program.operators import operator_name
+
+FORMAT_VERSION = 1
+
+_HEADER = re.compile(r"(program|format)\s*:(.*)", re.IGNORECASE)
+_STRING_OR_COMMENT = re.compile(rf"({STRING})|#.*")
+_STRING = re.compile(STRING)
+
+
+def parse_row(op: str, args: str) -> Program:
+    """A row of the dataset: an operator and `((arguments), {keywords})`."""
+    name = operator_name(op.strip())
+    reader = Reader(args)
+    pair = reader.value()
+    reader.finish()
+    if type(pair) is not tuple or [type(part) for part in pair] != [tuple, dict]:
+        raise ParseError("args must have the form ((argument, ...), {'keyword': value, ...})")
+    inputs: list[tuple[str, TensorSpec]] = []
+
+    def hoist(leaf: Any) -> Any:
+        kind = type(leaf)
+        if kind is TensorSpec:
+            inputs.append((f"x{len(inputs)}", leaf))
+            return Ref(inputs[-1][0])
+        if kind is Ref:
+            raise ParseError(f"unknown name {quote(leaf.name)}")
+        if kind is dict:
+            raise ParseError("an argument cannot be a dict")
+        return leaf
+
+    call = Call(name, pair[0], tuple(pair[1].items()), "r").map_leaves(hoist)
+    return Program(tuple(inputs), (call,), ("r",))
+
+
+def parse_program(text: str) -> Program:
+    """The one program in `text`; its `Program:` line is optional."""
+    found = [program for _, program in parse_programs(text)]
+    for program in found:
+        if isinstance(program, ParseError):
+            raise program
+    if len(found) != 1 or isinstance(found[0], ParseError):
+        raise ParseError(f"expected one program but found {len(found)}")
+    return found[0]
+
+
+def parse_programs(text: str) -> Iterator[tuple[int, Program | ParseError]]:
+    """Each program with its first line, or its first error with that error's line. A bad one hides no other."""
+    name: str | None = None
+    start = 0
+    body: list[tuple[int, str]] = []
+    for position, (line, statement) in enumerate(_statements(text)):
+        header = _HEADER.fullmatch(statement)
+        if header is None:
+            start = start or line
+            body.append((line, statement))
+        elif header[1].lower() == "program":
+            if start:
+                yield _build(name, start, body)
+            name, start, body = header[2].strip() or None, line, []
+        elif position:
+            yield line, ParseError("'Format:' must be the first line", line)
+        elif header[2].strip() != str(FORMAT_VERSION):
+            cause = f"unknown format {quote(header[2].strip())}: this difftest reads format {FORMAT_VERSION}"
+            yield line, ParseError(cause, line)
+            return
+    if start:
+        yield _build(name, start, body)
+
+
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    """Statements without their comments. One goes on over several lines while a bracket is open."""
+    parts: list[str] = []
+    start = depth = 0
+    for number, raw in enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
+        line = raw.strip()
+        if _HEADER.match(line):
+            if parts:
+                yield start, " ".join(parts)
+            parts, depth = [], 0
+            yield number, re.split(r"\s#", line, maxsplit=1)[0]
+            continue
+        if len(line) <= MAX_LINE:  # a longer one is refused when it is read
+            line = _STRING_OR_COMMENT.sub(lambda match: match[1] or "", line).strip()
+            bare = _STRING.sub("", line)
+            depth += sum(map(bare.count, "([{")) - sum(map(bare.count, ")]}"))
+        if line:
+            start = start if parts else number
+            parts.append(line)
+        if parts and depth <= 0:
+            yield start, " ".join(parts)
+            parts, depth = [], 0
+    if parts:
+        yield start, " ".join(parts)
+
+
+def _build(name: str | None, start: int, body: list[tuple[int, str]]) -> tuple[int, Program | ParseError]:
+    builder = _Builder()
+    for line, statement in body:
+        try:
+            builder.add(Reader(statement))
+        except ParseError as error:
+            return line, ParseError(error.cause, line)
+    if not builder.calls:
+        return start, ParseError("the program calls no operator", start)
+    if builder.outputs is None:
+        return start, ParseError("the program has no 'return' line", start)
+    return start, Program(tuple(builder.inputs), tuple(builder.calls), builder.outputs, name)
+
+
+class _Builder:
+    """Collects one program. A name that is bound again gets a new one, so that each is bound once."""
+
+    def __init__(self) -> None:
+        self.inputs: list[tuple[str, TensorSpec]] = []
+        self.calls: list[Call] = []
+        self.outputs: tuple[str, ...] | None = None
+        self._current: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def add(self, reader: Reader) -> None:
+        if self.outputs is not None:
+            raise ParseError("a statement follows 'return': start the next program with a 'Program: NAME' line")
+        if reader.accept("return"):
+            self.outputs = tuple(self._resolve(Ref(name)).name for name in _names(reader)[0])
+        else:
+            self._statement(reader)
+        reader.finish()
+
+    def _statement(self, reader: Reader) -> None:
+        names: tuple[str, ...] = ()
+        unpack = False
+        if reader.peek() == "(" or reader.peek(1) in ("=", ","):
+            names, unpack = _names(reader)
+            reader.expect("=")
+        if reader.peek() == "T" or reader.peek().startswith("T("):
+            spec = reader.value()
+            if len(names) != 1 or unpack or not isinstance(spec, TensorSpec):
+                raise ParseError("an input is declared as NAME = T(shape, dtype)")
+            self.inputs.append((self._bind(names[0]), spec))
+            return
+        op = operator_name(reader.take())
+        reader.expect("(")
+        args, kwargs = reader.arguments()
+        args = map_leaves(args, self._resolve)
+        keywords = tuple((key, map_leaves(value, self._resolve)) for key, value in kwargs.items())
+        bound = tuple(self._bind(name) for name in names)
+        self.calls.append(Call(op, args, keywords, bound if unpack else next(iter(bound), None)))
+
+    def _bind(self, name: str) -> str:
+        if name in CONSTANTS or name in ("T", "aten", "torch") or keyword.iskeyword(name):
+            raise ParseError(f"{quote(name)} is reserved and cannot name a tensor")
+        unique = name
+        while unique in self._taken:
+            unique = f"{unique}_{len(self._taken)}"
+        self._taken.add(unique)
+        self._current[name] = unique
+        return unique
+
+    def _resolve(self, leaf: Any) -> Any:
+        if isinstance(leaf, TensorSpec):
+            self.inputs.append((self._bind(f"_input{len(self.inputs)}"), leaf))
+            return Ref(self.inputs[-1][0])
+        if isinstance(leaf, dict):
+            raise ParseError("an argument cannot be a dict")
+        if not isinstance(leaf, Ref):
+            return leaf
+        if leaf.name not in self._current:
+            raise ParseError(f"unknown name {quote(leaf.name)}")
+        return Ref(self._current[leaf.name])
+
+
+def _names(reader: Reader) -> tuple[tuple[str, ...], bool]:
+    """Names separated by commas, and whether they form a tuple."""
+    wrapped = reader.accept("(")
+    names = []
+    comma = False
+    while reader.peek().isidentifier():
+        names.append(reader.take())
+        if not reader.accept(","):
+            break
+        comma = True
+    if wrapped:
+        reader.expect(")")
+    return tuple(names), comma

@@ -1,0 +1,77 @@
+"""Programs to text, and the hash of that text."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from difftest.program.model import Call, Program, Ref, Symbol, TensorSpec
+
+
+def format_value(value: Any, show: Callable[[str], str] = str) -> str:
+    """A value as the parser reads it. `show` gives the text for a name."""
+    kind = type(value)
+    if kind is tuple:
+        return f"[{', '.join([format_value(item, show) for item in value])}]"
+    if kind is Ref:
+        return show(value.name)
+    if kind is Symbol:
+        return str(value.name)
+    if kind is TensorSpec:
+        text = _layout(value.shape, value.dtype, value.stride, value.offset)
+        return f"T({text})" if value.values is None else f"T({text}, values={format_value(value.values)})"
+    if kind is complex:
+        return f"complex({value.real!r}, {value.imag!r})"
+    return repr(value)
+
+
+@functools.lru_cache(maxsize=2**15)
+def _layout(shape: tuple[int, ...], dtype: str, stride: tuple[int, ...] | None, offset: int) -> str:
+    text = f"{list(shape)}, {dtype}"
+    if stride is not None:
+        text += f", stride={stride}"
+    return f"{text}, offset={offset}" if offset else text
+
+
+def _statement(call: Call, show: Callable[[str], str]) -> str:
+    arguments = [format_value(value, show) for value in call.args]
+    arguments += [f"{key}={format_value(value, show)}" for key, value in call.kwargs]
+    text = f"{call.op}({', '.join(arguments)})"
+    if not call.names:
+        return text
+    lone = "," if isinstance(call.target, tuple) and len(call.target) == 1 else ""
+    return f"{', '.join(map(show, call.names))}{lone} = {text}"
+
+
+def _body(program: Program, show: Callable[[str], str]) -> str:
+    lines = [f"{show(name)} = {format_value(spec)}" for name, spec in program.inputs]
+    lines += [_statement(call, show) for call in program.calls]
+    lines.append(f"return {', '.join(map(show, program.outputs))}".rstrip())
+    return "\n".join(lines) + "\n"
+
+
+def format_program(program: Program) -> str:
+    """The program in `.prog` notation."""
+    return ("" if program.name is None else f"Program: {program.name}\n") + _body(program, str)
+
+
+def format_row(program: Program) -> tuple[str, str] | None:
+    """The op and args of the trace row that equals the program, or None if no row does."""
+    call, *others = program.calls
+    if others or call.uses != tuple(name for name, _ in program.inputs) or call.names != program.outputs:
+        return None
+    specs = dict(program.inputs)
+
+    def text(value: Any) -> str:
+        return format_value(value, lambda name: format_value(specs[name]))
+
+    args = ", ".join(map(text, call.args)) + ("," if len(call.args) == 1 else "")
+    kwargs = ", ".join(f"{key!r}: {text(value)}" for key, value in call.kwargs)
+    return call.op, f"(({args}), {{{kwargs}}})"
+
+
+def case_id(program: Program) -> str:
+    """A hash of what the program does, whatever its names and spacing. Stored runs depend on it: it never changes."""
+    numbered: dict[str, str] = {}
+    text = _body(program, lambda name: numbered.setdefault(name, f"v{len(numbered)}"))
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The bundled traces. Installed as `difftest_traces`."""
