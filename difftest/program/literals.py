@@ -65,12 +65,16 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:37] + "...")
 
 
+def line_too_long(text: str) -> ParseError:
+    return ParseError(f"the line has {len(text):,} characters; the limit is {MAX_LINE:,}")
+
+
 class Reader:
     """A cursor over one statement's tokens. Lists and tuples both come back as tuples."""
 
     def __init__(self, text: str, token: re.Pattern[str] = _TOKEN) -> None:
         if len(text) > MAX_LINE:
-            raise ParseError(f"the line has {len(text):,} characters; the limit is {MAX_LINE:,}")
+            raise line_too_long(text)
         self._tokens = [*token.findall(text), _END, _END]
         self._at = 0
 

@@ -21,6 +21,10 @@ class Case:
     rows: int = 1
     synthetic: bool = False
     """No model was recorded making this call."""
+    aliases: list[str] = field(default_factory=list)
+    """The names of other programs with the same body."""
+    count: int = 0
+    """The recorded calls in all, with those of rows that name no model."""
 
 
 @dataclass(frozen=True, slots=True)
