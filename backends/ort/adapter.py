@@ -1,0 +1,54 @@
+"""The backend: rewrite, export, open a session, and bind tensors to it."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+import onnxruntime
+import onnxscript
+import torch
+from torch import Tensor
+
+from difftest.backend import Executable, Program, Target, to_graph
+
+from .binding import Binder
+from .export import export
+from .mutation import expose_writes
+from .rewrite import rewrite
+from .session import configure, open_session, placement
+
+# These ONNX operators only relabel data.
+_VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+
+
+class OnnxRuntime:
+    keeps_layout = False
+    has_sparse = False
+    variants = frozenset({"noopt"})
+
+    def __init__(self, target: Target) -> None:
+        self._settings = configure(target)
+
+    def versions(self) -> Mapping[str, str]:
+        return {library.__name__: str(library.__version__) for library in (onnxruntime, onnx, onnxscript, torch)}
+
+    def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
+        device = self._settings.device
+        module = to_graph(program, device)
+        written = expose_writes(module, inputs)
+        notes = rewrite(module, inputs)
+        exported = export(module, inputs, optimize=self._settings.optimize)
+        session = open_session(exported.model, self._settings)
+        nodes = placement(session)
+        if device.type == "cuda" and (on_cpu := {op for op, provider in nodes if provider.startswith("CPU")}):
+            notes.append(f"ONNX Runtime placed {', '.join(sorted(on_cpu))} on the CPU")
+        binder = Binder(session, device, exported.complex_outputs, written)
+        only_views = all(node.op_type in _VIEWS for node in exported.model.graph.node)
+        return Executable(
+            load=binder.load,
+            run=binder.run,
+            fetch=binder.fetch,
+            code=exported.text(),
+            # ONNX Runtime generates no code: every node is one of its prebuilt kernels.
+            executed_as="view" if only_views else "library",
+            notes=notes,
+        )

@@ -1,0 +1,72 @@
+"""Tables that torch's exporter rebuilds for every model, although they depend only on the installed libraries.
+
+They sit behind private names. A name that this torch lacks is left alone, and export is merely slower.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._ops import OpOverload
+
+_EXPORTER = "torch.onnx._internal.exporter"
+_REGISTRY = (f"{_EXPORTER}._registration", "ONNXRegistry", "from_torchlib")
+_DECOMPOSITIONS = (f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")
+_COMPOSITES = ("torch._export.utils", "_materialize_cpp_cia_ops")
+
+
+def _owner(path: tuple[str, ...]) -> Any:
+    return functools.reduce(getattr, path[1:-1], importlib.import_module(path[0]))
+
+
+def _frozen(value: Any) -> Any:
+    return frozenset(value) if isinstance(value, set) else value
+
+
+@functools.cache
+def _memoised(path: tuple[str, ...]) -> Callable[..., Any] | None:
+    try:
+        original = getattr(_owner(path), path[-1])
+    except (ImportError, AttributeError):
+        return None
+    results: dict[Any, Any] = {}
+
+    def lookup(*args: Any, **kwargs: Any) -> Any:
+        key = tuple(map(_frozen, (*args, *kwargs.values())))
+        try:
+            known = key in results
+        except TypeError:
+            return original(*args, **kwargs)
+        if not known:
+            results[key] = original(*args, **kwargs)
+        # The exporter deletes from the table that it is given.
+        return dict(results[key]) if isinstance(results[key], dict) else results[key]
+
+    return lookup
+
+
+@contextlib.contextmanager
+def reused_tables() -> Iterator[None]:
+    """Inside, the exporter builds each table once per process. Outside, torch is as it was."""
+    with contextlib.ExitStack() as stack:
+        for path in (_REGISTRY, _DECOMPOSITIONS, _COMPOSITES):
+            if (lookup := _memoised(path)) is not None:
+                owner, name = _owner(path), path[-1]
+                stack.callback(setattr, owner, name, vars(owner)[name])
+                setattr(owner, name, staticmethod(lookup) if isinstance(owner, type) else lookup)
+        yield
+
+
+@functools.cache
+def exporter_knows(op: OpOverload, opset: int) -> bool:
+    """Whether the exporter has a translation or a decomposition of the operator. False if it cannot be asked."""
+    try:
+        with reused_tables():
+            registry = _owner(_REGISTRY).from_torchlib(opset_version=opset)
+            tables = _owner(_DECOMPOSITIONS)
+            translated = set(tables.get_onnx_implemented_overloads(registry))
+            return op in translated or op in tables.create_onnx_friendly_decomposition_table(translated)
+    except (ImportError, AttributeError, TypeError):
+        return False
