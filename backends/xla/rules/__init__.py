@@ -1,0 +1,18 @@
+"""ATen-to-JAX rules, one module for each family of operators. Importing a module registers its rules."""
+
+from . import activations, creation, indexing, linear, pointwise, pooling, reductions, resampling, shapes
+from .registry import RULES, Site
+
+__all__ = [
+    "RULES",
+    "Site",
+    "activations",
+    "creation",
+    "indexing",
+    "linear",
+    "pointwise",
+    "pooling",
+    "reductions",
+    "resampling",
+    "shapes",
+]

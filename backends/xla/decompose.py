@@ -1,0 +1,191 @@
+"""The first stage: from a program to a functional graph of operators that have rules.
+
+The program runs on fake tensors, which have eager's shapes, dtypes and strides but no values to leak into the result.
+"""
+
+import functools
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from difftest.aten import bind, flatten
+from difftest.backend import Declined, Program, to_graph
+
+from .decompositions import OURS, Padded, from_torch
+from .graph import Functional, Layout, Meta, constant
+from .memory import Memory
+from .rules import RULES
+
+aten = torch.ops.aten
+
+# Fake tensors log a traceback for each error that they also raise.
+logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+
+
+def decompose(program: Program, inputs: Sequence[Tensor], device: str) -> Functional:
+    """Raise `Declined` if some call has neither a rule nor a decomposition. Only the inputs' layouts are read."""
+    module = to_graph(program, device)
+    layouts = [Layout.of(tensor) for tensor in inputs]
+    tracer = _Tracer()
+    try:
+        with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
+            fakes = [torch.empty(at.span, dtype=at.dtype, device=device).as_strided(*at[:3]) for at in layouts]
+            for index, fake in enumerate(fakes):
+                tracer.memory.add_input(index, fake)
+            with tracer:
+                outputs = flatten(module.forward(*fakes))
+            return tracer.finish(outputs, device)
+    except Declined:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise Declined(f"difftest could not decompose {tracer.current or 'the program'} for XLA: {cause}") from error
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory = Memory()
+        self.current: OpOverload | None = None
+        self._padded: dict[int, Padded] = {}
+        self._only_views = True
+
+    def finish(self, outputs: Sequence[Any], device: str) -> Functional:
+        if not all(isinstance(output, Tensor) for output in outputs):
+            raise Declined("an output of the program is not a tensor")
+        read, graph = self.memory.read, self.memory.graph
+        values = [read(output) for output in outputs]
+        counts = [read(self._padded[id(output)].count) if id(output) in self._padded else None for output in outputs]
+        writes = self.memory.input_writes()
+        graph.output((values, counts, [node for _, node in writes]))
+        for node in reversed(graph.nodes):
+            if node.op != "output" and not node.users:
+                graph.erase_node(node)
+        reads = [node.meta["region"] for node in graph.nodes if node.op == "placeholder"]
+        return Functional(graph, reads, [region for region, _ in writes], device, self._only_views)
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":  # a question about a tensor, such as its device
+            return op(*args, **kwargs)
+        if any(id(leaf) in self._padded for leaf in tree_leaves((args, kwargs))):
+            raise Declined(f"{op} takes a tensor whose shape depends on data, and XLA's shapes are static")
+        outer, self.current = self.current, self.current or op
+        result = self._call(op, args, kwargs)
+        self.current = outer
+        return result
+
+    def _call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            result = torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+            self.memory.define(result, self._node(args[0]))
+            return result
+        if torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        self._only_views &= op.is_view or op is aten._unsafe_view.default
+        if op in OURS:
+            with self:
+                result = OURS[op](*bind(op, args, kwargs).values())
+            if isinstance(result, Padded):
+                self._padded[id(result.rows)] = result
+                return result.rows
+            if result is not NotImplemented:
+                return result
+        if op._schema.is_mutable:
+            return self._mutate(op, args, kwargs)
+        if op in RULES:
+            return self._record(op, args, kwargs)
+        composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+        if op.is_view and not composite:  # its strides say all there is to say
+            return op(*args, **kwargs)
+        if not op.is_view and (decomposition := from_torch(op)) is not None:
+            return self._expand(op, decomposition, args, kwargs)
+        if composite:
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        raise self._no_rule(op)
+
+    def _no_rule(self, op: OpOverload) -> Declined:
+        needed = "" if op is self.current else f", which {self.current} needs"
+        return Declined(f"difftest has no XLA rule for {op}{needed}")
+
+    def _node(self, tensor: Tensor) -> fx.Node:
+        if isinstance(tensor, FakeTensor):
+            return self.memory.read(tensor)
+        return self.memory.emit(constant, [tensor], _type(tensor))
+
+    def _record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, self._node, (args, kwargs))
+        if isinstance(result, Tensor):
+            self.memory.define(result, self.memory.emit(op, args, _type(result), kwargs))
+            return result
+        node = self.memory.emit(op, args, [None if part is None else _type(part) for part in result], kwargs)
+        for position, part in enumerate(result):
+            if part is not None:
+                self.memory.define(part, self.memory.emit(operator.getitem, [node, position], _type(part)))
+        return result
+
+    def _expand(self, op: OpOverload, decomposition: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        """The values come from the decomposition, but dtypes, strides and aliasing stay the operator's own."""
+        result = op(*args, **kwargs)
+        with self:
+            computed = decomposition(*args, **kwargs)
+        if computed is NotImplemented:
+            raise self._no_rule(op)
+        for tensor, value in zip(flatten(result), flatten(computed), strict=True):
+            if tensor is not None:
+                if tensor.shape != value.shape:
+                    raise Declined(f"torch's decomposition of {op} gives the wrong shape")
+                self.memory.define(tensor, self.memory.converted(self._node(value), tensor.dtype))
+        return result
+
+    def _mutate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An in-place or out= call is its functional twin followed by a write."""
+        twin = _functional_twin(op)
+        if twin is None:
+            raise self._no_rule(op)
+        given = bind(op, args, kwargs)
+        targets = [given[p.name] for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+        positional = [given[p.name] for p in twin._schema.arguments if not p.kwarg_only]
+        keywords = {p.name: kwargs[p.name] for p in twin._schema.arguments if p.kwarg_only and p.name in kwargs}
+        if op.overloadpacket in (aten.cumsum_, aten.cumprod_) or ("out" in given and given.get("dtype", 0) is None):
+            keywords["dtype"] = keywords.get("dtype") or targets[0].dtype  # they accumulate in the target's dtype
+        results = flatten(self._call(twin, positional, keywords))
+        if any(id(result) in self._padded for result in results):
+            raise Declined(f"{op} writes a result whose shape depends on data, and XLA's shapes are static")
+        values = [self._node(result) for result in results]
+        for target, result, value in zip(flatten(targets), results, values, strict=True):
+            if target.shape != result.shape:
+                target.resize_(result.shape)
+            self.memory.write(target, value)
+        return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _type(tensor: Tensor) -> Meta:
+    return Meta(tuple(tensor.shape), tensor.dtype)
+
+
+@functools.cache
+def _functional_twin(op: OpOverload) -> OpOverload | None:
+    """The overload that takes the same arguments, less any out=, and writes to none of them."""
+
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in overload._schema.arguments if not p.is_out]
+
+    name = op.overloadpacket.__name__
+    stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
+    for packet in (getattr(aten, candidate, None) for candidate in (stem, f"{stem}_functional")):
+        for overload in packet.overloads() if packet else ():
+            twin: OpOverload = getattr(packet, overload)
+            if not twin._schema.is_mutable and signature(twin) == signature(op):
+                return twin
+    return None

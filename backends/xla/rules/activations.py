@@ -1,0 +1,76 @@
+"""Activation functions and their gradients. Each uses eager's formula, so that it overflows where eager does."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .registry import Scalar, Site, axis, lowers, wide
+
+_GELU_SCALE = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+
+
+@lowers("relu")
+def relu(site: Site, x: Array) -> Array:
+    return jnp.maximum(x, jnp.zeros((), x.dtype))
+
+
+@lowers("threshold_backward")
+def threshold_backward(site: Site, grad: Array, x: Array, threshold: Scalar) -> Array:
+    limit = site.unrounded(threshold) if site.on_cpu else site.operand(threshold)
+    return jnp.where(site.operand(x) <= limit, 0, site.operand(grad))
+
+
+@lowers("leaky_relu")
+def leaky_relu(site: Site, x: Array, slope: Scalar) -> Array:
+    return jnp.where(x > 0, wide(x), wide(x) * site.unrounded(slope))
+
+
+@lowers("elu")
+def elu(site: Site, x: Array, alpha: float, scale: float, input_scale: float) -> Array:
+    x = wide(x)
+    return jnp.where(x > 0, x * scale, jnp.expm1(x * input_scale) * (alpha * scale))
+
+
+@lowers("silu")
+def silu(site: Site, x: Array) -> Array:
+    return wide(x) / (1 + jnp.exp(-wide(x)))
+
+
+@lowers("gelu")
+def gelu(site: Site, x: Array, approximate: str) -> Array:
+    x = wide(x)
+    if approximate == "tanh":
+        return 0.5 * x * (1 + jnp.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x)))
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+@lowers("sigmoid_backward")
+def sigmoid_backward(site: Site, grad: Array, y: Array) -> Array:
+    grad, y = site.operand(grad), jnp.conj(site.operand(y))
+    return grad * (1 - y) * y
+
+
+def _shifted(x: Array, dim: int) -> tuple[Array, int]:
+    x, dim = jnp.atleast_1d(wide(x)), axis(x, dim)
+    return x - jnp.max(x, dim, keepdims=True, initial=-math.inf), dim
+
+
+@lowers("_softmax")
+def softmax(site: Site, x: Array, dim: int, half_to_float: bool) -> Array:
+    x, dim = _shifted(x, dim)
+    powers = jnp.exp(x)
+    return (powers / jnp.sum(powers, dim, keepdims=True)).reshape(site.shape)
+
+
+@lowers("_log_softmax")
+def log_softmax(site: Site, x: Array, dim: int, half_to_float: bool) -> Array:
+    x, dim = _shifted(x, dim)
+    return (x - jnp.log(jnp.sum(jnp.exp(x), dim, keepdims=True))).reshape(site.shape)
+
+
+@lowers("_softmax_backward_data")
+def softmax_backward(site: Site, grad: Array, y: Array, dim: int, *_: object) -> Array:
+    grad, y = jnp.atleast_1d(wide(grad), wide(y))
+    return (y * (grad - jnp.sum(grad * y, dim, keepdims=True))).reshape(site.shape)

@@ -1,0 +1,176 @@
+"""Reductions, scans and sorting."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .registry import Ints, Site, axis, cast, is_complex, is_float, lowers, wide
+
+Dims = Ints | int | None
+
+
+def _axes(x: Array, dims: Dims) -> tuple[int, ...]:
+    """No dimensions means all of them."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return tuple(axis(x, dim) for dim in dims) if dims and x.ndim else tuple(range(x.ndim))
+
+
+def _count(x: Array, dims: Dims) -> int:
+    return math.prod(x.shape[dim] for dim in _axes(x, dims))
+
+
+def _over(site: Site, function: Any, x: Array, dims: Dims, **options: Any) -> Array:
+    result: Array = function(x, _axes(x, dims), **options)
+    return result.reshape(site.shape)
+
+
+@lowers("sum.dim_IntList")
+def sum_(site: Site, x: Array, dims: Dims, *_: object) -> Array:
+    return _over(site, jnp.sum, site.operand(x), dims)
+
+
+@lowers("sum")
+def sum_all(site: Site, x: Array, *_: object) -> Array:
+    return sum_(site, x, None)
+
+
+@lowers("mean.dim")
+def mean(site: Site, x: Array, dims: Dims, *_: object) -> Array:
+    x = site.unrounded(x) if site.on_cpu else site.operand(x)
+    return _over(site, jnp.sum, x, dims) / _count(x, dims)
+
+
+@lowers("mean")
+def mean_all(site: Site, x: Array, *_: object) -> Array:
+    return mean(site, x, None)
+
+
+@lowers("prod.dim_int")
+def prod(site: Site, x: Array, dims: Dims, *_: object) -> Array:
+    return _over(site, jnp.prod, site.operand(x), dims)
+
+
+@lowers("prod")
+def prod_all(site: Site, x: Array, *_: object) -> Array:
+    return prod(site, x, None)
+
+
+@lowers("amax max")
+def amax(site: Site, x: Array, dims: Dims = None, *_: object) -> Array:
+    return _over(site, jnp.max, x, dims)
+
+
+@lowers("amin min")
+def amin(site: Site, x: Array, dims: Dims = None, *_: object) -> Array:
+    return _over(site, jnp.min, x, dims)
+
+
+@lowers("any any.dim any.dims all all.dim all.dims")
+def any_or_all(site: Site, x: Array, dims: Dims = None, *_: object) -> Array:
+    # Unlike the other reductions, these take an empty list to mean no dimension.
+    if dims is not None and not isinstance(dims, int) and not dims:
+        return x != 0
+    return _over(site, jnp.any if site.op.name().startswith("aten::any") else jnp.all, x != 0, dims)
+
+
+@lowers("argmax argmin")
+def argument(site: Site, x: Array, dim: int | None, *_: object) -> Array:
+    find = jnp.argmax if "max" in site.op.name() else jnp.argmin
+    return find(x, dim if x.ndim else None).reshape(site.shape)
+
+
+@lowers("max.dim min.dim")
+def extreme(site: Site, x: Array, dim: int, *_: object) -> tuple[Array, Array]:
+    find = jnp.argmax if "max" in site.op.name() else jnp.argmin
+    x = jnp.atleast_1d(x)
+    return _picked(site, x, find(x, dim, keepdims=True), dim)
+
+
+def _picked(site: Site, x: Array, indices: Array, dim: int) -> tuple[Array, Array]:
+    return jnp.take_along_axis(x, indices, dim, mode="clip").reshape(site.shape), indices.reshape(site.shape)
+
+
+@lowers("var_mean.correction")
+def var_mean(site: Site, x: Array, dims: Dims, correction: float | None, *_: object) -> tuple[Array, Array]:
+    x, count = wide(x), _count(x, dims)
+    centre = jnp.sum(x, _axes(x, dims), keepdims=True) / count
+    squares = _over(site, jnp.sum, _squared(x - centre), dims)
+    return squares / max(count - (1 if correction is None else correction), 0), centre.reshape(site.shape)
+
+
+def _squared(x: Array) -> Array:
+    return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
+
+
+@lowers("var.correction")
+def var(site: Site, *args: Any) -> Array:
+    return var_mean(site, *args)[0]
+
+
+@lowers("std.correction")
+def std(site: Site, *args: Any) -> Array:
+    return jnp.sqrt(var(site, *args))
+
+
+@lowers("std_mean.correction")
+def std_mean(site: Site, *args: Any) -> tuple[Array, Array]:
+    variance, centre = var_mean(site, *args)
+    return jnp.sqrt(variance), centre
+
+
+@lowers("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.Scalar")
+def norm(site: Site, x: Array, order: float | None, dims: Dims = None, *_: object) -> Array:
+    size = site.unrounded(jnp.abs(wide(x)))
+    if order in (math.inf, -math.inf):
+        return _over(site, jnp.max, size, dims, initial=0) if order == math.inf else _over(site, jnp.min, size, dims)
+    if order == 0:
+        return _over(site, jnp.sum, size != 0, dims)
+    if order == 1 or _count(x, dims) == 1:
+        return _over(site, jnp.sum, size, dims)
+    if order is None or order == 2:
+        return jnp.sqrt(_over(site, jnp.sum, size * size, dims))
+    return _over(site, jnp.sum, size ** float(order), dims) ** (1 / order)
+
+
+@lowers("_cdist_forward")
+def cdist(site: Site, x: Array, y: Array, order: float, *_: object) -> Array:
+    return norm(site, wide(x)[..., :, None, :] - wide(y)[..., None, :, :], order, -1)
+
+
+@lowers("_pdist_forward")
+def pdist(site: Site, x: Array, order: float) -> Array:
+    first, second = jnp.triu_indices(x.shape[0], 1)
+    return norm(site, wide(x)[first] - wide(x)[second], order, -1) if x.size else jnp.zeros(site.shape)
+
+
+@lowers("cumsum")
+def cumsum(site: Site, x: Array, dim: int, *_: object) -> Array:
+    return jnp.cumsum(jnp.atleast_1d(site.operand(x)), dim).reshape(site.shape)
+
+
+@lowers("cumprod")
+def cumprod(site: Site, x: Array, dim: int, *_: object) -> Array:
+    return jnp.cumprod(jnp.atleast_1d(site.operand(x)), dim).reshape(site.shape)
+
+
+@lowers("sort")
+def sort(site: Site, x: Array, dim: int, descending: bool) -> tuple[Array, Array]:
+    x = jnp.atleast_1d(x)
+    return _picked(site, x, jnp.argsort(x, dim, stable=True, descending=descending), dim)
+
+
+@lowers("sort.stable")
+def stable_sort(site: Site, x: Array, stable: bool | None, dim: int, descending: bool) -> tuple[Array, Array]:
+    return sort(site, x, dim, descending)
+
+
+@lowers("topk")
+def topk(site: Site, x: Array, k: int, dim: int, largest: bool, *_: object) -> tuple[Array, Array]:
+    x, dim = jnp.atleast_1d(x), axis(x, dim)
+    if not largest:
+        return _picked(site, x, lax.slice_in_dim(jnp.argsort(x, dim, stable=True), 0, k, axis=dim), dim)
+    # ATen ranks every NaN highest, whereas XLA ranks one with its sign bit set lowest.
+    keys = jnp.where(jnp.isnan(x), cast(math.nan, x.dtype), x) if is_float(x.dtype) else x
+    return _picked(site, x, jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, dim, -1), k)[1], -1, dim), dim)
