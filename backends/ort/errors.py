@@ -24,8 +24,6 @@ _REFUSALS = re.compile(
             r"No decompositions registered",
             r"\bNOT_IMPLEMENTED\b",
             r"\bNotImplementedError\b",
-            # An operator's definition leaves out the dtype. Operands that disagree are worded otherwise: a fault.
-            r"Type 'tensor\(\w+\)' of input parameter \(.*\) of operator \(\w+\) in node \(.*\) is invalid",
             r"(?i:\b(not (yet |currently )?(supported|implemented)|unsupported (\w+ )?(data ?)?d?type)\b)",
         ]
     )

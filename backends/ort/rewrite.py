@@ -1,5 +1,6 @@
 """Replacing the calls that the exporter lacks with calls that it has."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Tensor]) -> list[str]:
     for node, op in calls.items():
         try:
             operands = [examples.of(operand) for operand in node.all_input_nodes]
-            replacement = _trace(node, op, operands)
+            replacement = _trace(node, op, operands, examples.of(node) if _is_read(node) else None)
         except Declined:
             raise
         except Exception as error:
@@ -47,13 +48,30 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Tensor]) -> list[str]:
     return [f"{op} rewritten as {RULES[op].into}" for op in dict.fromkeys(calls.values())]
 
 
-def _trace(node: fx.Node, op: OpOverload, operands: Sequence[Tensor]) -> fx.GraphModule:
+def _is_read(node: fx.Node) -> bool:
+    """Whether a later call takes the node's result."""
+    return any(_is_read(user) if user.target is operator.getitem else user.op != "output" for user in node.users)
+
+
+def _trace(node: fx.Node, op: OpOverload, operands: Sequence[Tensor], original: Any) -> fx.GraphModule:
     def call(*tensors: Tensor) -> Any:
         given = dict(zip(node.all_input_nodes, tensors, strict=True))
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-        return RULES[op].function(*bind(op, args, kwargs).values())
+        return _laid_out_as(original, RULES[op].function(*bind(op, args, kwargs).values()))
 
     return make_fx(call, tracing_mode="fake")(*operands)
+
+
+def _laid_out_as(original: Any, result: Any) -> Any:
+    """The result with the original operator's order of strides, which a later `view` may rely on."""
+    if original is None or result is None:
+        return result
+    if isinstance(result, tuple):
+        return tuple(map(_laid_out_as, original, result))
+    if result.stride() == original.stride():
+        return result
+    order = sorted(range(original.dim()), key=original.stride, reverse=True)
+    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 class _Examples:
