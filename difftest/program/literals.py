@@ -50,7 +50,9 @@ CONSTANTS: dict[str, Any] = {
 }
 _INT_RANGES = {"b8": (0, 1), "u8": (0, 255)} | {f"i{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)}
 
-STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# The closing quote is optional: otherwise the search would scan to the end again from each later quote.
+STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
+_CLOSED_STRING = re.compile(STRING.replace("'?", "'").replace('"?', '"'))
 _NUMBER = r"(?:\d[\d_]*+\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?j?"
 _PLAIN = rf"{_NUMBER}|[^\W\d][\w.]*+|{STRING}|\S"
 _PLAIN_TOKEN = re.compile(_PLAIN)
@@ -59,6 +61,7 @@ _TOKEN = re.compile(
     rf"T\(\[[\d, ]{{0,200}}+\], \w++(?:, stride=\([\d, ]{{0,200}}+\))?\)|\[[-\d, ]{{0,200}}+\]|{_PLAIN}"
 )
 _END = ""
+_NOT_AN_ATOM = object()
 
 
 def quote(text: str) -> str:
@@ -152,9 +155,16 @@ class Reader:
 
     def _items(self, closer: str, depth: int) -> tuple[Any, ...]:
         items = []
-        while not self.accept(closer):
-            items.append(self.value(depth + 1))
-            self._separator(closer)
+        tokens = self._tokens
+        while (token := tokens[self._at]) != closer:
+            # Most of a trace is one-token items before a comma, so those skip the general path.
+            if tokens[self._at + 1] == "," and depth < MAX_NESTING and (item := _atom(token)) is not _NOT_AN_ATOM:
+                items.append(item)
+                self._at += 2
+            else:
+                items.append(self.value(depth + 1))
+                self._separator(closer)
+        self._at += 1
         return tuple(items)
 
     def _mapping(self, depth: int) -> dict[str, Any]:
@@ -196,7 +206,7 @@ def _signed(text: str) -> int | float | complex:
 
 
 def _string(token: str) -> str:
-    if len(token) < 2:
+    if not _CLOSED_STRING.fullmatch(token):
         raise ParseError("a string is not closed")
     if "\\" not in token:
         return token[1:-1]
@@ -210,6 +220,18 @@ def _string(token: str) -> str:
 @functools.lru_cache(maxsize=2**15)
 def _compound(token: str) -> Any:
     return Reader(token, _PLAIN_TOKEN).value()
+
+
+@functools.lru_cache(maxsize=2**15)
+def _atom(token: str) -> Any:
+    """The value of a token that is a whole constant, number, list of integers or tensor."""
+    if token in CONSTANTS:
+        return CONSTANTS[token]
+    if token[:1].isdigit():
+        return _signed(token)
+    if len(token) > 1 and token.startswith(("[", "T(")):
+        return _compound(token)
+    return _NOT_AN_ATOM
 
 
 def _construct(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

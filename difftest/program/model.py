@@ -107,8 +107,10 @@ class Call:
         return tuple(refs_in((self.args, tuple(value for _, value in self.kwargs))))
 
     def map_leaves(self, change: Callable[[Any], Any]) -> "Call":
+        """`change` sees the leaves in the order of `uses`."""
+        args = map_leaves(self.args, change)
         kwargs = tuple((key, map_leaves(value, change)) for key, value in self.kwargs)
-        return Call(self.op, map_leaves(self.args, change), kwargs, self.target)
+        return Call(self.op, args, kwargs, self.target)
 
 
 @dataclass(frozen=True, slots=True)

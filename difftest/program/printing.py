@@ -58,7 +58,9 @@ def format_program(program: Program) -> str:
 def format_row(program: Program) -> tuple[str, str] | None:
     """The op and args of the trace row that equals the program, or None if no row does."""
     call, *others = program.calls
-    if others or call.uses != tuple(name for name, _ in program.inputs) or call.names != program.outputs:
+    if others or not call.names or call.names != program.outputs:
+        return None
+    if call.uses != tuple(name for name, _ in program.inputs):
         return None
     specs = dict(program.inputs)
 
