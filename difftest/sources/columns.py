@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from difftest.program import ParseError
@@ -21,6 +22,7 @@ _ROLES = {
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
 _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,](?:0{1,2}|0{4,18}))?", re.ASCII)
+_SCIENTIFIC = re.compile(r"\d(?:\.\d{1,18})?[eE]\+?[01]?\d", re.ASCII)
 # "1.000" is left out: it is one in some locales and a thousand in others.
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '_]\d{3}){1,5}", re.ASCII)
 
@@ -64,6 +66,8 @@ def parse_count(value: Any) -> int:
         return 1
     if whole := _WHOLE.fullmatch(text):
         return int(whole[1])
+    if _SCIENTIFIC.fullmatch(text) and (number := Decimal(text)) == int(number):
+        return int(number)
     if _GROUPED.fullmatch(text):
         return int(re.sub(r"\D", "", text))
     raise ParseError(f"the count {quote(text)} is not a plain whole number, 0 or more")
@@ -74,16 +78,20 @@ def _text(value: Any, what: str) -> str:
         raise ParseError(f"the {what} must be text, not {type(value).__name__}")
     if value is None or not value.strip():
         raise ParseError(f"the row has no {what}")
-    return value.strip()
+    return _encodable(value.strip())
 
 
 def _models(value: Any) -> tuple[str, ...]:
     names = value if isinstance(value, list) else [value]
     if any(isinstance(name, list | dict | bytes) for name in names):
         raise ParseError("the model must be a name or a list of names")
-    # JSON can spell half a surrogate pair, which no terminal or database takes.
-    texts = (str(name).strip().encode(errors="replace").decode() for name in names if name is not None)
+    texts = (_encodable(str(name).strip()) for name in names if name is not None)
     return tuple(dict.fromkeys(filter(None, texts)))
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell half a surrogate pair, which no terminal or database takes."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _flag(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from typing import IO
 
@@ -27,6 +28,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# What copying from a terminal or from Markdown adds: colour codes and code fences.
+_DECORATION = re.compile(r"\x1b\[[\d;]*+[mK]|^```\w*+ *+$", re.MULTILINE)
 _INVISIBLE = dict.fromkeys([0xFEFF, 0x200B, 0x200C, 0x200D, 0x200E, 0x200F, 0x2060, 0xAD])
 _WIDE_SPACES = dict.fromkeys([0xA0, 0x2009, 0x202F, 0x3000], " ")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201a\u201c\u201d\u201e\u2212\u2013\u2010\u2011", "'''\"\"\"----")
@@ -69,11 +72,13 @@ def decode(data: bytes) -> str:
             raise Unreadable(f"its {encoding.upper()} text is damaged or cut short") from None
         text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
     if "\0" in text:
-        raise Unreadable("it holds binary data (NUL bytes), and is neither Parquet nor gzipped text")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise Unreadable(f"line {line} has a NUL byte: the file is damaged, or is binary but not Parquet or gzip")
     if not text.isascii():
         text = text.translate(_INVISIBLE | _WIDE_SPACES)
     # DOS tools end a file with Ctrl-Z.
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return _DECORATION.sub("", text) if "\x1b" in text or "```" in text else text
 
 
 def _encoding(data: bytes) -> str:

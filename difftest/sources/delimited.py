@@ -45,7 +45,10 @@ def read_delimited(lines: list[str]) -> Iterator[Entry]:
 
 
 def _split(record: str, delimiter: str) -> list[str]:
-    return next(csv.reader([plain_delimiters(record)], delimiter=delimiter, skipinitialspace=True), [])
+    record = plain_delimiters(record)
+    if '"' not in record:
+        return record.split(delimiter)
+    return next(csv.reader([record], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _records(lines: list[str]) -> Iterator[tuple[int, str]]:
@@ -77,4 +80,4 @@ def _join_unquoted(cells: list[str], at: int) -> None:
     depths = itertools.accumulate(cell.count("(") - cell.count(")") for cell in cells[at:])
     width = next((index for index, depth in enumerate(depths, 1) if depth <= 0), 1)
     if width > 1:
-        cells[at : at + width] = [", ".join(cells[at : at + width])]
+        cells[at : at + width] = [",".join(cells[at : at + width])]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from difftest.program import parse_programs
 from difftest.program.literals import MAX_LINE, line_too_long
-from difftest.sources.columns import EXPECTED
+from difftest.sources.columns import EXPECTED, role
 from difftest.sources.content import PARQUET_MAGIC, decode, plain_punctuation
 from difftest.sources.delimited import header_delimiter, read_delimited
 from difftest.sources.entries import Entry, Unreadable
@@ -14,7 +14,7 @@ from difftest.sources.records import is_json_line, read_json, read_parquet
 from difftest.sources.viewer import is_viewer_line, read_viewer
 
 _LINES_TO_DECIDE = 1000
-_STATEMENT = re.compile(r"(?:[\w, ()]++=\s*+)?(?:T|\w++(?:(?:\.|::)\w++)++)\s*+\(")
+_STATEMENT = re.compile(r"(?:[\w, ()]++=\s*+(?:T|\w++\.[\w.]++)|(?:aten|torch)\.[\w.]++)\s*+\(")
 _PROGRAM_HEADER = re.compile(r"(?:program|format)\s*+:", re.IGNORECASE)
 
 
@@ -49,6 +49,9 @@ def read_entries(data: bytes, model: str | None) -> Iterator[Entry]:
         return _read_programs(lines)
     if any(line.startswith('{"') for line in head[1:3]):  # JSON Lines whose first row is damaged
         return read_json(lines)
+    names = re.split("[,;\t]", head[0][:1000])
+    if {"op", "args"} & set(map(role, names)):
+        raise Unreadable(f"it lacks {EXPECTED}; it has {', '.join(map(repr, names[:20]))}")
     if len(longest := max(head, key=len)) > MAX_LINE:
         raise Unreadable(line_too_long(longest).cause)
     raise Unreadable(

@@ -12,7 +12,7 @@ from difftest.sources.columns import EXPECTED, is_header, positions, role, to_ro
 from difftest.sources.entries import Entry, Row, Unreadable
 
 _KEY_OR_NEWLINE = re.compile(r'\n|"([^"\n]{1,64}+)"[ \t]*+:')
-_JSON_START = re.compile(r'\{\s*+(?:["\'\u201c}]|$)|\[\s*+(?:[{\]]|$)')
+_JSON_START = re.compile(r'\{\s*+(?:["\'\u201c\u201d}]|$)|\[\s*+(?:[{\]]|$)')
 
 
 def is_json_line(line: str) -> bool:

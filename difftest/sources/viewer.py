@@ -43,12 +43,14 @@ def read_viewer(lines: list[str]) -> Iterator[Entry]:
                 yield number, ParseError(f"{text} has no args after it, such as ((T([2, 3], f16),), {{}})")
                 continue
             taken = at + ends
-            if ends == gap:
-                shift = at - columns["op"]
-                found = {role: texts[n + shift] for role, n in columns.items() if 0 <= n + shift < len(texts)}
-            else:  # an empty cell leaves no trace in copied text
-                found = {"op": text, "args": texts[taken]}
-            yield cells[taken][0], to_row(found)
+            shift = at - columns["op"]
+            found = {role: texts[n + shift] for role, n in columns.items() if 0 <= n + shift < len(texts)}
+            if ends == gap and not _OPERATOR.fullmatch(found.get("model", "")):
+                yield cells[taken][0], to_row(found)
+            elif columns is _DEFAULT_COLUMNS:  # an empty cell leaves no trace in copied text
+                yield cells[taken][0], to_row({"op": text, "args": texts[taken]})
+            else:
+                yield number, ParseError("the row's cells do not line up with the columns named above the table")
         elif _ARGS.match(text):
             # The operator is not ATen's, or is missing: parsing the cell in its place says which.
             yield number, to_row({"op": texts[at - gap] if at - gap > taken else None, "args": text})
@@ -64,4 +66,6 @@ def _columns(heading: list[str]) -> dict[str, int]:
     """The columns that the text above the first row names; those of the table of models if it names none."""
     names = [text for text in heading if not _COLUMN_NOTE.fullmatch(text) and text not in _COLUMN_NOTE_END]
     columns = positions(dict.fromkeys(names)) if is_header(names) else _DEFAULT_COLUMNS
-    return columns if columns["op"] < columns["args"] else _DEFAULT_COLUMNS
+    # Stray text among the names would shift the columns, so the usual table's are not counted from it.
+    usual = list(columns) == list(_DEFAULT_COLUMNS)
+    return _DEFAULT_COLUMNS if usual or columns["op"] > columns["args"] else columns
