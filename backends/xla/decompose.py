@@ -101,7 +101,7 @@ class _Tracer(TorchDispatchMode):
                 return result
         if op._schema.is_mutable:
             return self._mutate(op, args, kwargs)
-        if op in RULES:
+        if op in RULES and op is not aten.as_strided.default:  # that rule takes a storage, which `Memory` supplies
             return self._record(op, args, kwargs)
         composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
         if op.is_view and not composite:  # its strides say all there is to say

@@ -1,4 +1,4 @@
-"""Operators that are rewritten as other ATen operators: torch's core decompositions, and ours where those fall short."""
+"""Operators rewritten as other ATen operators: by torch's core decompositions, and by ours where those fall short."""
 
 import functools
 import math
