@@ -1,0 +1,72 @@
+"""Shapes and dtypes of a program's values, found without allocating them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx.experimental import _config as fx_config
+
+from difftest.aten.interpret import arguments, assign, flatten
+from difftest.aten.schema import TORCH_DTYPES, resolve
+from difftest.aten.tables import Arguments, named
+from difftest.program import Call, Program, TensorSpec
+
+META = torch.device("meta")
+
+
+def meta_tensor(spec: TensorSpec) -> torch.Tensor:
+    storage = torch.empty(spec.span, dtype=TORCH_DTYPES[spec.dtype], device=META)
+    return storage.as_strided(spec.shape, spec.strides, spec.offset)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call with meta tensors for its arguments, as they were before it ran, and for its result."""
+
+    call: Call
+    op: OpOverload
+    arguments: Arguments
+    result: Any
+    """None if it cannot be known without the values, or if the call is invalid."""
+
+
+class Shapes:
+    """Follows a program call by call on meta tensors."""
+
+    def __init__(self, program: Program | None = None) -> None:
+        self.names: dict[str, Any] = {}
+        self.steps: list[Step] = []
+        self.complete = True
+        """Whether every result is known."""
+        if program is not None:
+            self.names = {name: meta_tensor(spec) for name, spec in program.inputs}
+            for call in program.calls:
+                self.add(call)
+
+    def arguments(self, call: Call) -> Arguments:
+        frozen = {name: _detached(self.names[name]) for name in call.uses}
+        return named(resolve(call.op), *arguments(call, frozen, META))
+
+    def add(self, call: Call) -> Step:
+        op, before = resolve(call.op), self.arguments(call)
+        args, kwargs = arguments(call, self.names, META)
+        try:
+            # Where a shape depends on values, this gives the largest that it can be.
+            with fx_config.patch(meta_nonzero_assume_all_nonzero=True):
+                result = op(*args, **kwargs)
+        except Exception:  # meta kernels raise many types; eager has the last word on validity
+            result, self.complete = None, False
+            self.names |= dict.fromkeys(call.names)
+        else:
+            assign(call, result, self.names)
+        self.steps.append(Step(call, op, before, result))
+        return self.steps[-1]
+
+    def results(self) -> list[torch.Tensor]:
+        return [leaf for step in self.steps for leaf in flatten(step.result) if isinstance(leaf, torch.Tensor)]
+
+
+def _detached(value: Any) -> Any:
+    # An op such as unsqueeze_ changes its argument's shape.
+    return value.detach() if isinstance(value, torch.Tensor) else value

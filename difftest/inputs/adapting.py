@@ -1,0 +1,126 @@
+"""Calls that are valid as recorded only on CUDA, or only in f16, and what runs in their place."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from difftest.aten import SHORT_NAMES, with_arguments
+from difftest.aten.tables import Arguments, Table
+from difftest.inputs.editing import Editor, Rewrite, rewrite
+from difftest.program import Call, Program, Ref, Symbol
+
+_NARROW = (torch.float16, torch.bfloat16)
+_on_cpu: Table[Rewrite] = Table()
+_on_cuda: Table[Rewrite] = Table()
+_dense: Table[Rewrite] = Table()
+
+
+class NotRunnable(Exception):
+    """difftest asks no backend to run this program. The message is the reason of the `skipped` verdict."""
+
+
+def retype(program: Program, dtype: str, notes: list[str]) -> Program:
+    """Replay an f16 program in another dtype. Its f32 tensors, such as statistics, stay at least as wide."""
+    mapping = {"f16": dtype, "c32": "c128" if dtype == "f64" else "c64"}
+    found = {spec.dtype for _, spec in program.inputs}
+    for call in program.calls:
+        call.map_leaves(lambda leaf: found.add(leaf.name) if isinstance(leaf, Symbol) else None)
+    if dtype == "f16" or not found & mapping.keys():
+        return program
+    if dtype == "f64":
+        mapping |= {"f32": "f64", "c64": "c128"}
+
+    def change(leaf: Any) -> Any:
+        return Symbol(mapping.get(leaf.name, leaf.name)) if isinstance(leaf, Symbol) else leaf
+
+    notes.append(", ".join(f"{old} replayed as {new}" for old, new in mapping.items() if old in found))
+    inputs = tuple((name, replace(spec, dtype=mapping.get(spec.dtype, spec.dtype))) for name, spec in program.inputs)
+    return replace(program, inputs=inputs, calls=tuple(call.map_leaves(change) for call in program.calls))
+
+
+def adapt(program: Program, device: str, notes: list[str]) -> Program:
+    for call in program.calls:
+        if device == "cpu" and "cudnn_" in call.op:
+            raise NotRunnable(f"{call.op} needs CUDA: it has only a cuDNN kernel")
+    return rewrite(program, _on_cpu if device == "cpu" else _on_cuda, notes)
+
+
+def densify(program: Program, notes: list[str]) -> Program:
+    """The program with dense tensors in place of its sparse ones."""
+    return rewrite(program, _dense, notes)
+
+
+def _dtype(editor: Editor, value: Any) -> torch.dtype | None:
+    return getattr(editor.meta(value), "dtype", None)
+
+
+@_on_cpu("native_batch_norm_backward native_layer_norm_backward")
+def _norm_backward(call: Call, a: Arguments, editor: Editor) -> str | None:
+    statistics = a.mean if hasattr(a, "mean") else a.save_mean
+    names = [n for n in ("weight", "bias", "running_mean", "running_var") if _dtype(editor, vars(a).get(n)) in _NARROW]
+    if _dtype(editor, statistics) != torch.float32 or not names:
+        return None
+    editor.emit(with_arguments(call, {name: editor.cast(getattr(a, name), "f32") for name in names}))
+    return f"{', '.join(names)} in f32: the CPU kernel needs the dtype of the saved statistics"
+
+
+@_on_cpu("_softmax _log_softmax")
+def _softmax(call: Call, a: Arguments, editor: Editor) -> str | None:
+    if not a.half_to_float:
+        return None
+    source = a.self
+    if _dtype(editor, source) in _NARROW:
+        source = editor.temporary("aten._to_copy.default", source, dtype=Symbol("f32"))
+    editor.emit(with_arguments(call, {"self": source, "half_to_float": False}))
+    return "without half_to_float, which only CUDA has, and only for f16"
+
+
+@_on_cpu("_softmax_backward_data _log_softmax_backward_data")
+def _softmax_backward(call: Call, a: Arguments, editor: Editor) -> str | None:
+    dtype = _dtype(editor, a.grad_output)
+    if dtype is None or Symbol(SHORT_NAMES[dtype]) == a.input_dtype:
+        return None
+    wide = editor.temporary(call.op, a.grad_output, a.output, a.dim, Symbol(SHORT_NAMES[dtype]))
+    editor.emit(Call("aten._to_copy.default", (wide,), (("dtype", a.input_dtype),), call.target))
+    return "followed by a cast: only CUDA narrows the gradient itself, and only to f16"
+
+
+@_on_cuda("_softmax _log_softmax")
+def _softmax_on_cuda(call: Call, a: Arguments, editor: Editor) -> str | None:
+    return None if _dtype(editor, a.self) == torch.float16 else _softmax(call, a, editor)
+
+
+@_on_cuda("_softmax_backward_data _log_softmax_backward_data")
+def _softmax_backward_on_cuda(call: Call, a: Arguments, editor: Editor) -> str | None:
+    return None if a.input_dtype == Symbol("f16") else _softmax_backward(call, a, editor)
+
+
+@_on_cpu("_fft_c2c")
+def _fft(call: Call, a: Arguments, editor: Editor) -> str | None:
+    if _dtype(editor, a.self) != torch.complex32:
+        return None
+    editor.emit(with_arguments(call, {"self": editor.cast(a.self, "c64")}))
+    return "in c64: only CUDA has a c32 FFT, and only for lengths that are powers of two"
+
+
+@_on_cuda("_fft_c2c")
+def _fft_on_cuda(call: Call, a: Arguments, editor: Editor) -> str | None:
+    source = editor.meta(a.self)
+    fits = source is None or all(source.shape[dim].bit_count() == 1 for dim in a.dim)
+    return None if fits else _fft(call, a, editor)
+
+
+@_dense("_sparse_coo_tensor_with_dims_and_tensors")
+def _sparse_constructor(call: Call, a: Arguments, editor: Editor) -> str | None:
+    dtype = _dtype(editor, a.values)
+    if dtype is None:
+        return None
+    # The sparse tensor holds its duplicate entries exactly, so their sum must not be rounded term by term.
+    wide = Symbol("f32" if dtype in _NARROW else SHORT_NAMES[dtype])
+    values: Ref = editor.temporary("aten._to_copy.default", a.values, dtype=wide)
+    zeros = editor.temporary("aten.new_zeros.default", values, a.size)
+    rows = tuple(editor.temporary("aten.select.int", a.indices, 0, dim) for dim in range(a.sparse_dim))
+    total = editor.temporary("aten.index_put.default", zeros, rows, values, True)
+    editor.emit(Call("aten._to_copy.default", (total,), (("dtype", Symbol(SHORT_NAMES[dtype])),), call.target))
+    return "the dense equivalent of the sparse tensor"

@@ -1,0 +1,131 @@
+"""Sets of valid values. Each can draw from itself."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Generator, Tensor
+
+
+class Domain(Protocol):
+    @property
+    def strict(self) -> bool:
+        """Whether other values are invalid, not merely dull. No value profile leaves a strict domain."""
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+        """Values of this shape, in any dtype that converts to `dtype`."""
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _drawn_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _integers(shape: Sequence[int], dtype: torch.dtype, random: Generator, start: int, stop: int) -> Tensor:
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max - 1)
+    start = min(max(start, low), high)
+    return torch.randint(start, min(max(stop, start + 1), high + 1), tuple(shape), generator=random, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Ordinary:
+    """Normal floats, or small integers, around `centre`. A quarter of them are one of `landmarks`, if it has any."""
+
+    centre: float = 0.0
+    spread: float = 1.0
+    landmarks: tuple[float, ...] = ()
+    strict = False
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+        if is_inexact(dtype):
+            values = torch.randn(tuple(shape), generator=random, dtype=_drawn_as(dtype))
+            values.mul_(self.spread).add_(self.centre)
+        else:
+            reach, centre = math.ceil(10 * self.spread), round(self.centre)
+            values = _integers(shape, dtype, random, centre - reach, centre + reach + 1)
+        if self.landmarks and dtype != torch.bool:
+            values = mix(values, torch.tensor(self.landmarks, dtype=torch.float64), 0.25, random)
+        return values
+
+
+def mix(values: Tensor, palette: Tensor, share: float, random: Generator) -> Tensor:
+    """Replace about that share of the values by ones from the palette."""
+    picks = torch.randint(round(len(palette) / share), values.shape, generator=random, dtype=torch.int32)
+    chosen = palette.to(values.dtype).index_select(0, picks.flatten() % len(palette)).view(values.shape)
+    return torch.where(picks < len(palette), chosen, values)
+
+
+@dataclass(frozen=True)
+class Between:
+    """Uniform values from `low` to `high`; with `signed`, of either sign."""
+
+    low: float
+    high: float
+    signed: bool = False
+    strict: bool = False
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+        if is_inexact(dtype):
+            values = torch.empty(tuple(shape), dtype=_drawn_as(dtype)).uniform_(self.low, self.high, generator=random)
+        else:
+            values = _integers(shape, dtype, random, math.ceil(self.low), math.floor(self.high) + 1)
+        if self.signed and dtype.is_signed:
+            values *= torch.randint(2, tuple(shape), generator=random, dtype=torch.int8) * 2 - 1
+        return values
+
+
+@dataclass(frozen=True)
+class Indices:
+    """Integers from 0 up to `stop`, which is left out. The last valid one is among them, and so is `also`."""
+
+    stop: int
+    also: int | None = None
+    strict = True
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+        values = torch.randint(max(self.stop, 1), tuple(shape), generator=random)
+        if values.numel() > 3:
+            values.view(-1)[-1] = max(self.stop - 1, 0)
+            if self.also is not None:
+                values.view(-1)[1] = self.also
+        return values
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """Indices below `stop` that do not repeat along `dim` (or anywhere), as far as there are enough of them."""
+
+    stop: int
+    dim: int | None = None
+    strict = True
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+        stop = max(self.stop, 1)
+        order = torch.randperm(stop, generator=random)
+        if self.dim is None or not shape:
+            return order[torch.arange(math.prod(shape)) % stop].view(tuple(shape))
+        lanes = list(shape)
+        length, lanes[self.dim] = lanes[self.dim], 1
+        steps = torch.arange(length).view([-1 if dim == self.dim % len(shape) else 1 for dim in range(len(shape))])
+        return order[(torch.randint(stop, lanes, generator=random) + steps) % stop]
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Where each bag starts among `count` indices: ascending from 0, and with `closed`, ending at `count`."""
+
+    count: int
+    closed: bool = False
+    strict = True
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+        values = torch.randint(max(self.count, 1), (math.prod(shape),), generator=random).sort().values
+        values[:1] = 0
+        if self.closed:
+            values[-1:] = self.count
+        return values.view(tuple(shape))

@@ -1,0 +1,113 @@
+"""Seeded input tensors for a program."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difftest.aten import TORCH_DTYPES, flatten
+from difftest.aten.shapes import Shapes, Step
+from difftest.aten.tables import Arguments, base_name
+from difftest.inputs.domains import Domain, Ordinary
+from difftest.inputs.editing import recorded
+from difftest.inputs.profiles import THEMES, Draw, Slot
+from difftest.inputs.saved_rules import saved_rules
+from difftest.inputs.tensors import allocate, distinct, fill
+from difftest.inputs.value_rules import value_rules
+from difftest.program import Program, Ref, TensorSpec, format_program
+
+# Besides views, these pass their first argument's values on, so a domain for their result holds for that argument.
+_PASSES_VALUES = ("clone", "_to_copy", "_unsafe_view", "repeat", "flip", "roll", "cat", "stack")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    steps: list[Step]
+    domains: dict[str, Domain]
+    scalars: tuple[float, ...]
+
+
+@functools.lru_cache(maxsize=4)
+def _plan(program: Program, text: str) -> _Plan:
+    """`text` completes the cache's key, since programs that differ only in 0 and 0.0 are equal."""
+    steps = Shapes(program).steps
+    domains: dict[str, Domain] = {}
+
+    def constrain(value: Any, domain: Any) -> None:
+        if isinstance(value, tuple):
+            for item, each in zip(value, domain if isinstance(domain, list) else [domain] * len(value), strict=True):
+                constrain(item, each)
+        elif isinstance(value, Ref) and (value.name not in domains or domain.strict > domains[value.name].strict):
+            domains[value.name] = domain
+
+    for step in reversed(steps):
+        if step.op.is_view or base_name(step.op) in _PASSES_VALUES:
+            for name in step.call.names:
+                if name in domains and step.call.args:
+                    constrain(step.call.args[0], domains[name])
+        rule = value_rules.get(step.op)
+        if rule is not None:
+            try:
+                wanted = rule(step.arguments)
+            except (AttributeError, IndexError, TypeError):  # the call is invalid, which eager will say better
+                if step.result is not None:
+                    raise
+                wanted = {}
+            for name, domain in wanted.items():
+                constrain(vars(recorded(step.call)).get(name), domain)
+    leaves = [leaf for step in steps for leaf in flatten(list(vars(step.arguments).values()))]
+    return _Plan(steps, domains, tuple(dict.fromkeys(leaf for leaf in leaves if type(leaf) is float)))
+
+
+def draw(program: Program, seed: int = 0, which: Draw | None = None) -> list[Tensor]:
+    """The program's inputs, on the CPU, with their exact strides. The same arguments give the same bits."""
+    which = which or Draw("normal", "ordinary")
+    plan = _plan(program, format_program(program))
+    tensors: dict[str, Tensor] = {}
+    for position, (name, spec) in enumerate(program.inputs):
+        tensor = tensors[name] = allocate(spec)
+        if spec.numel == 0:
+            continue
+        if spec.values is not None:
+            fill(tensor, _written_out(spec))
+            continue
+        key = hashlib.sha256(f"{seed} {position} {spec.shape} {which.theme}".encode()).digest()
+        slot = Slot(tensor.dtype, plan.scalars, torch.Generator().manual_seed(int.from_bytes(key[:7])))
+        domain = plan.domains.get(name, Ordinary())
+        values = domain.sample(distinct(tensor).shape, tensor.dtype, slot.random)
+        if not domain.strict and which.only in (None, name):
+            values = THEMES[which.theme](values, slot)
+        fill(tensor, values)
+    for step in plan.steps:
+        _fill_saved(program, step, tensors)
+    return list(tensors.values())
+
+
+def _written_out(spec: TensorSpec) -> Tensor:
+    assert spec.values is not None
+    dtype = TORCH_DTYPES[spec.dtype]
+    if dtype.is_floating_point or dtype.is_complex:
+        values = torch.tensor(spec.values, dtype=torch.promote_types(dtype, torch.float64))
+    else:
+        values = torch.tensor([int(value.real) for value in spec.values])
+    return values.to(dtype).repeat(-(-spec.numel // len(values)))[: spec.numel].view(spec.shape)
+
+
+def _fill_saved(program: Program, step: Step, tensors: dict[str, Tensor]) -> None:
+    rule = saved_rules.get(step.op)
+    if rule is None or step.result is None:
+        return
+    names = {argument: value.name for argument, value in vars(recorded(step.call)).items() if isinstance(value, Ref)}
+    values = vars(step.arguments).copy()
+    for argument, name in names.items():
+        # What an earlier call computes is not known yet. Any values of its shape give saved tensors that are valid.
+        meta = values[argument]
+        values[argument] = tensors[name] if name in tensors else torch.zeros(meta.shape, dtype=meta.dtype)
+    specs = dict(program.inputs)
+    for argument, saved in rule(Arguments(**values)).items():
+        spec = specs.get(names.get(argument, ""))
+        if spec is not None and spec.values is None and spec.numel == saved.numel():
+            fill(tensors[names[argument]], saved.reshape(spec.shape))

@@ -1,0 +1,81 @@
+"""Tensors with exact strides: building them, copying them, and carrying a layout over to a new shape."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from difftest.aten import TORCH_DTYPES
+from difftest.program import TensorSpec
+
+# A gap keeps its kind, but is at most this many times the data between two gaps.
+_WIDEST_GAP = 3
+
+
+def restride(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
+    """The same layout at another shape: the order of dimensions in memory, strides of 0, gaps and overlaps."""
+    if spec.stride is None or tuple(shape) == spec.shape:
+        return replace(spec, shape=tuple(shape))
+    strides = list(spec.stride)
+    old_extent = new_extent = 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (spec.strides[dim], spec.shape[dim] > 1)):
+        old = spec.stride[dim]
+        if old < old_extent:
+            strides[dim] = min(old, new_extent)
+        else:
+            whole, rest = divmod(old, old_extent)
+            strides[dim] = new_extent * min(whole, 1 + _WIDEST_GAP) + min(rest, new_extent)
+        if old and spec.shape[dim] > 1:
+            old_extent = max(old_extent, old * spec.shape[dim])
+            new_extent = max(new_extent, strides[dim] * shape[dim])
+    return replace(spec, shape=tuple(shape), stride=tuple(strides))
+
+
+def storage_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's whole storage, gaps included, as one flat tensor."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def copy_of(
+    tensor: torch.Tensor, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A copy with the same strides and offset, and the same bits in its gaps."""
+    storage = storage_of(tensor).to(device=device, dtype=dtype, copy=True)
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def distinct(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with each dimension of stride 0 cut to one element."""
+    return tensor[tuple(slice(0, 1) if step == 0 else slice(None) for step in tensor.stride())]
+
+
+def allocate(spec: TensorSpec) -> torch.Tensor:
+    """A tensor with the spec's layout. Its gaps hold a pattern, so that reading or writing them shows."""
+    storage = torch.empty(spec.span, dtype=TORCH_DTYPES[spec.dtype])
+    if spec.stride is not None or spec.offset:
+        # An index that is read from a gap by mistake must be wrong, but not out of range.
+        storage.fill_(77 if storage.is_floating_point() or storage.is_complex() else 0)
+    return storage.as_strided(spec.shape, spec.strides, spec.offset)
+
+
+def fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Copy in values of the tensor's shape. Where elements share memory, one of their values wins."""
+    target = distinct(tensor)
+    values = values[tuple(slice(0, size) for size in target.shape)]
+    if not _overlaps(target):
+        target.copy_(values)
+        return
+    # A parallel copy into overlapping memory would not be repeatable.
+    storage = storage_of(tensor)
+    places = torch.arange(len(storage)).as_strided(target.shape, target.stride(), target.storage_offset()).flatten()
+    last = torch.full((len(storage),), -1).scatter_reduce_(0, places, torch.arange(len(places)), "amax")
+    storage[last >= 0] = values.flatten()[last[last >= 0]].to(storage.dtype)
+
+
+def _overlaps(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return tensor.numel() > 0
+        reach += step * (size - 1)
+    return False
