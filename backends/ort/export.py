@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from difftest.backend import Declined
-
 from .caches import exporter_knows, reused_tables
 from .errors import ExportError, blamed_on
 
@@ -68,10 +66,7 @@ def export(module: fx.GraphModule, inputs: Sequence[Tensor], *, optimize: bool =
     traced = result.exported_program
     assert traced is not None
     values = {node.name: node.meta.get("val") for node in traced.graph.nodes}
-    names = traced.graph_signature.user_outputs
-    if not names or not all(isinstance(name, str) for name in names):
-        raise Declined("the program's result is known without running it, and the exporter leaves constants out")
-    outputs = [values[name] for name in names]
+    outputs = [values.get(name) if isinstance(name, str) else None for name in traced.graph_signature.user_outputs]
     return Exported(model, tuple(isinstance(value, Tensor) and value.is_complex() for value in outputs))
 
 

@@ -192,11 +192,6 @@ def test_reading_the_memory_of_a_strided_input_is_declined():
         compiled(parse("x = T([2, 3], f32, stride=(1, 2)); r = aten.as_strided.default(x, [6], [1]); return r"))
 
 
-def test_a_constant_result_is_declined():
-    with pytest.raises(Declined, match="leaves constants out"):
-        compiled(parse("x = T([2, 3], f32); r = aten.sym_size.int(x, 1); return r"))
-
-
 def test_nothing_is_printed(capfd):
     check(BINDINGS["strides"])
     with pytest.raises(Unsupported):
