@@ -23,7 +23,10 @@ _NO_OPTIMISATION = {
     "xla_allow_excess_precision": False,
     "xla_disable_hlo_passes": "algsimp,constant_folding,simplify-fp-conversions",
 }
-_NO_OPTIMISATION_ON = {"cpu": {"xla_cpu_experimental_ynn_fusion_type": ""}, "gpu": {"xla_gpu_autotune_level": 0}}
+_NO_OPTIMISATION_ON: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_experimental_ynn_fusion_type": ""},
+    "gpu": {"xla_gpu_autotune_level": 0},
+}
 
 
 def start(target: Target) -> jax.Device:

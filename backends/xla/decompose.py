@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from difftest.aten import bind, flatten
 from difftest.backend import Declined, Program, to_graph
 
-from .decompositions import OURS, Padded, from_torch
+from .decompositions import OURS, SHAPES, Padded, from_torch
 from .graph import Functional, Layout, Meta, constant
 from .memory import Memory
 from .rules import RULES
@@ -123,16 +123,17 @@ class _Tracer(TorchDispatchMode):
         return self.memory.emit(constant, [tensor], _type(tensor))
 
     def _record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
+        result = SHAPES[op](bind(op, args, kwargs)) if op in SHAPES else op(*args, **kwargs)
         args, kwargs = tree_map_only(Tensor, self._node, (args, kwargs))
-        if isinstance(result, Tensor):
-            self.memory.define(result, self.memory.emit(op, args, _type(result), kwargs))
-            return result
-        node = self.memory.emit(op, args, [None if part is None else _type(part) for part in result], kwargs)
-        for position, part in enumerate(result):
-            if part is not None:
-                self.memory.define(part, self.memory.emit(operator.getitem, [node, position], _type(part)))
+        self._define(result, self.memory.emit(op, args, _type(result), kwargs))
         return result
+
+    def _define(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self.memory.define(result, node)
+        elif result is not None:
+            for position, part in enumerate(result):
+                self._define(part, self.memory.emit(operator.getitem, [node, position], _type(part)))
 
     def _expand(self, op: OpOverload, decomposition: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         """The values come from the decomposition, but dtypes, strides and aliasing stay the operator's own."""
@@ -170,8 +171,10 @@ class _Tracer(TorchDispatchMode):
         return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _type(tensor: Tensor) -> Meta:
-    return Meta(tuple(tensor.shape), tensor.dtype)
+def _type(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return Meta(tuple(result.shape), result.dtype)
+    return None if result is None else [_type(part) for part in result]
 
 
 @functools.cache

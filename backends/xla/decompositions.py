@@ -73,6 +73,19 @@ def _decomposes(*ops: OpOverload) -> Callable[[F], F]:
     return register
 
 
+def _rnn_gradients(given: dict[str, Any]) -> tuple[Any, ...]:
+    x, hx, cx = (None if given[name] is None else torch.empty_like(given[name]) for name in ("input", "hx", "cx"))
+    return x, hx, cx, [torch.empty_like(weight) for weight in given["weight"]]
+
+
+SHAPES: dict[OpOverload, Callable[[dict[str, Any]], Any]] = {
+    # Its meta kernel hands back the weight buffer that it was given, which would pass for a write to it.
+    aten._cudnn_rnn.default: lambda given: aten._cudnn_rnn(**given | {"weight_buf": None}),
+    aten._cudnn_rnn_backward.default: _rnn_gradients,
+}
+"""Fake results, from the arguments by name, for operators that have a rule but no usable meta kernel."""
+
+
 @_decomposes(aten.nonzero.default)
 def _nonzero(x: Tensor) -> Padded:
     return Padded(aten.nonzero_static(x, size=x.numel(), fill_value=0), (x != 0).sum())

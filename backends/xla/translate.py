@@ -44,10 +44,7 @@ def translate(functional: Functional) -> Callable[..., Any]:
 def _apply(site: Site, args: Any, kwargs: Any) -> Any:
     op, meta = site.op, site.node.meta["type"]
     try:
-        result = RULES[op](site, *bind(op, args, kwargs).values())
-        if isinstance(meta, Meta):
-            return _finished(result, meta)
-        return [_finished(part, expected) for part, expected in zip(result, meta, strict=True)]
+        return _finished(RULES[op](site, *bind(op, args, kwargs).values()), meta)
     except Inexpressible as error:
         raise Declined(f"difftest's XLA rule for {op} does not take {error}") from None
     except Exception as error:
@@ -57,10 +54,12 @@ def _apply(site: Site, args: Any, kwargs: Any) -> Any:
         raise Declined(f"difftest's XLA rule for {op} failed, so XLA was not asked: {cause}") from error
 
 
-def _finished(value: Any, meta: Meta | None) -> jax.Array | None:
+def _finished(value: Any, meta: Any) -> Any:
     """Rules compute in a wide dtype; this is each op's one rounding."""
     if value is None or meta is None:
         return None
+    if not isinstance(meta, Meta):
+        return [_finished(part, expected) for part, expected in zip(value, meta, strict=True)]
     if value.shape != meta.shape:
         raise ValueError(f"it gave the shape {list(value.shape)}, not {list(meta.shape)}")
     return rounded(value, meta.dtype)

@@ -1,6 +1,6 @@
 """ATen-to-JAX rules, one module for each family of operators. Importing a module registers its rules."""
 
-from . import activations, creation, indexing, linear, pointwise, pooling, reductions, resampling, shapes
+from . import activations, creation, indexing, linear, pointwise, pooling, recurrent, reductions, resampling, shapes
 from .registry import RULES, Site
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "linear",
     "pointwise",
     "pooling",
+    "recurrent",
     "reductions",
     "resampling",
     "shapes",

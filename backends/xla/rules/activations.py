@@ -74,3 +74,37 @@ def log_softmax(site: Site, x: Array, dim: int, half_to_float: bool) -> Array:
 def softmax_backward(site: Site, grad: Array, y: Array, dim: int, *_: object) -> Array:
     grad, y = jnp.atleast_1d(wide(grad), wide(y))
     return (y * (grad - jnp.sum(grad * y, dim, keepdims=True))).reshape(site.shape)
+
+
+# torch's decompositions of the next four turn a NaN or an infinity into an ordinary gradient, where eager gives NaN.
+# For the first two that is so only in eager's vectorised CPU code; its scalar tail and CUDA pass the gradient on.
+
+
+@lowers("hardswish_backward")
+def hardswish_backward(site: Site, grad: Array, x: Array) -> Array:
+    grad, x = site.operand(grad), site.operand(x)
+    saturated = x >= 3 if site.on_cpu else ~(x < 3)
+    return jnp.where(x <= -3, 0, jnp.where(saturated, grad, grad * (x / 3 + 0.5)))
+
+
+@lowers("elu_backward")
+def elu_backward(
+    site: Site, grad: Array, alpha: float, scale: float, input_scale: float, is_result: bool, x: Array
+) -> Array:
+    grad, x = site.operand(grad), site.operand(x)
+    slope = x + alpha * scale if is_result else alpha * scale * jnp.exp(x * input_scale)
+    linear = x > 0 if site.on_cpu and not is_result else ~(x <= 0)
+    return jnp.where(linear, grad * scale, grad * input_scale * slope)
+
+
+@lowers("smooth_l1_loss_backward")
+def smooth_l1_loss_backward(site: Site, grad: Array, x: Array, target: Array, reduction: int, beta: float) -> Array:
+    error = site.operand(x) - site.operand(target)
+    slope = jnp.where(error <= -beta, -1, jnp.where(error >= beta, 1, error / beta))
+    return slope * site.operand(grad) / (x.size if reduction == 1 else 1)
+
+
+@lowers("soft_margin_loss_backward")
+def soft_margin_loss_backward(site: Site, grad: Array, x: Array, target: Array, reduction: int) -> Array:
+    odds = jnp.exp(-site.operand(target) * site.operand(x))
+    return -site.operand(target) * odds / (1 + odds) * site.operand(grad) / (x.size if reduction == 1 else 1)
