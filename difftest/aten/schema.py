@@ -58,7 +58,7 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
     for name, parameter in known.items():
         if name not in given and not parameter.has_default_value():
             raise InvalidCall(f"{op} lacks its argument {name!r}")
-    return {name: given[name] if name in given else parameter.default_value for name, parameter in known.items()}
+    return {name: given.get(name, parameter.default_value) for name, parameter in known.items()}
 
 
 def with_arguments(call: Call, changes: Mapping[str, Value]) -> Call:

@@ -1,0 +1,1 @@
+"""Running cases on backends. The coordinator imports no torch: all tensor work happens in workers."""

@@ -1,0 +1,17 @@
+"""A run's folder: results in SQLite, and their export. Nothing here imports torch."""
+
+from difftest.store.database import RunStore, StoredRun, merge, read_run
+from difftest.store.export import write_results
+from difftest.store.records import COMPARED, VERDICTS, CaseRecord, Result
+
+__all__ = [
+    "COMPARED",
+    "VERDICTS",
+    "CaseRecord",
+    "Result",
+    "RunStore",
+    "StoredRun",
+    "merge",
+    "read_run",
+    "write_results",
+]

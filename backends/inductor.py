@@ -1,0 +1,59 @@
+"""torch.compile with Inductor: C++ kernels on the CPU, Triton kernels on CUDA."""
+
+import importlib.util
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch._inductor import config, list_mode_options
+from torch._inductor.utils import run_and_get_code
+
+from difftest.backend import Executable, Program, Target, Unavailable
+
+from .dynamo import compiling, parse_options, require_dynamo
+from .versions import torch_versions
+
+
+def classify(code: str) -> Literal["generated", "library", "view"]:
+    """What the wrapper's functions launch. Kernels' sources and comments mention other ops, so they are left out."""
+    calls = re.findall(r"^ *def (?:call|partition_\d+)\(.*?(?=^\S|\Z)", code, re.MULTILINE | re.DOTALL)
+    body = re.sub(r"#.*", "", "\n".join(calls))
+    if re.search(r"\b(cpp_\w+\(|triton_\w+\.run\()", body):
+        return "generated"
+    return "library" if re.search(r"extern_kernels\.|torch\.ops\.|\baten\.|\.copy_\(", body) else "view"
+
+
+class Inductor:
+    keeps_layout = True
+    has_sparse = False
+    variants = frozenset({"dynamic", "max-autotune"})
+
+    def __init__(self, target: Target) -> None:
+        if target.argument is not None:
+            raise Unavailable("inductor takes no argument")
+        if target.device == "cuda" and importlib.util.find_spec("triton") is None:
+            raise Unavailable("Inductor needs Triton on CUDA: install the triton release that your torch asks for")
+        require_dynamo()
+        self._target = target
+        # One case has few kernels, and a pool of compile processes would only compete with the other workers.
+        config.compile_threads = 1
+        # CUDA graphs reuse their outputs' memory, which would defeat the checks of aliasing.
+        tuned = list_mode_options("max-autotune-no-cudagraphs") if "max-autotune" in target.variants else {}
+        self._options: dict[str, Any] = tuned | parse_options(target.options)
+        try:
+            torch.compile(abs, options=self._options)
+        except (RuntimeError, AttributeError) as error:
+            raise Unavailable(f"bad --option: {str(error).split(', known options')[0]}") from None
+
+    def versions(self) -> Mapping[str, str]:
+        triton = {"triton": importlib.import_module("triton").__version__} if self._target.device == "cuda" else {}
+        return torch_versions() | triton
+
+    def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
+        dynamic = "dynamic" in self._target.variants
+        with compiling(program, self._target.device, dynamic=dynamic, options=self._options) as run:
+            _, sources = run_and_get_code(run, inputs)
+        code = "\n".join(sources)
+        return Executable(run, code=code, executed_as=classify(code))

@@ -1,0 +1,53 @@
+"""`compile:NAME` and `compile:MODULE:FUNCTION`: any torch.compile backend, registered or importable."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch._dynamo
+from torch import Tensor
+
+from difftest.backend import Executable, Program, Target, Unavailable
+
+from .dynamo import compiling, parse_options, require_dynamo
+from .versions import file_version, torch_versions
+
+
+class TorchCompile:
+    keeps_layout = True
+    has_sparse = False
+    variants = frozenset({"dynamic"})
+
+    def __init__(self, target: Target) -> None:
+        require_dynamo()
+        self._target = target
+        self._versions = torch_versions()
+        name, _, function = str(target.argument).partition(":")
+        self._backend: Any = name
+        if function:
+            sys.path.append(os.getcwd())
+            try:
+                module = importlib.import_module(name)
+            except ImportError as error:
+                raise Unavailable(f"cannot import {name}: {error}. Put it in this folder, or on PYTHONPATH.") from None
+            self._backend = getattr(module, function, None)
+            if not callable(self._backend):
+                raise Unavailable(f"the module {name} has no function {function}")
+            self._versions |= {name: file_version(module.__file__)} if module.__file__ else {}
+        elif name not in torch._dynamo.list_backends(exclude_tags=()):
+            known = ", ".join([*torch._dynamo.list_backends(), "aot_eager", "eager"])
+            raise Unavailable(f"torch.compile has no backend {name!r}; it has {known} and others")
+
+    def versions(self) -> Mapping[str, str]:
+        return self._versions
+
+    def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
+        settings = {
+            "dynamic": "dynamic" in self._target.variants,
+            "options": parse_options(self._target.options) or None,
+        }
+        with compiling(program, self._target.device, backend=self._backend, **settings) as run:
+            run(inputs)
+        return Executable(run)

@@ -1,0 +1,86 @@
+"""The options that choose cases, shared by the commands that read traces."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from difftest.errors import UsageError
+from difftest.program import Program
+from difftest.runner.pool import Pool
+from difftest.runner.settings import EAGER, BackendSpec, Settings
+from difftest.sources import Case, Problem, load, select, unknown_operators
+
+_PANEL = "Selection"
+TracesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--traces",
+        metavar="PATH",
+        help="A file or folder, - for standard input, hf://datasets/OWNER/NAME/FILE, published or opinfo. "
+        "Repeatable. Default: the bundled traces.",
+        rich_help_panel=_PANEL,
+    ),
+]
+OpOption = Annotated[
+    list[str] | None, typer.Option("--op", metavar="GLOB", help="Only these operators.", rich_help_panel=_PANEL)
+]
+ModelOption = Annotated[
+    list[str] | None, typer.Option("--model", metavar="GLOB", help="Only these models' calls.", rich_help_panel=_PANEL)
+]
+CaseOption = Annotated[
+    list[str] | None,
+    typer.Option("--case", metavar="ID", help="Only this case, by id or by name.", rich_help_panel=_PANEL),
+]
+LimitOption = Annotated[
+    int | None,
+    typer.Option("--limit", metavar="N", min=1, help="A seeded sample, as varied as can be.", rich_help_panel=_PANEL),
+]
+SkipInvalidOption = Annotated[
+    bool, typer.Option("--skip-invalid", help="Go on without the rows that are bad.", rich_help_panel=_PANEL)
+]
+SeedOption = Annotated[int, typer.Option("--seed", metavar="N", help="Decides the sample and every input value.")]
+
+Validator = Callable[[Sequence[Program]], list[str | None]]
+
+
+@dataclass
+class Chosen:
+    cases: list[Case]
+    problems: list[Problem]
+    """The bad rows that --skip-invalid left out."""
+
+
+def _by_name(programs: Sequence[Program]) -> list[str | None]:
+    """Quick: torch is started only to look at an operator whose name is in doubt."""
+    doubtful = unknown_operators({call.op for program in programs for call in program.calls})
+    suspects = [n for n, program in enumerate(programs) if any(call.op in doubtful for call in program.calls)]
+    if not suspects:
+        return [None] * len(programs)
+    with Pool([BackendSpec(EAGER)], Settings(device="cpu")) as pool:
+        found = dict(zip(suspects, pool.problems([programs[n] for n in suspects]), strict=True))
+    return [found.get(n) for n in range(len(programs))]
+
+
+def choose(
+    traces: Sequence[str] | None,
+    ops: Sequence[str] | None,
+    models: Sequence[str] | None,
+    ids: Sequence[str] | None,
+    limit: int | None,
+    seed: int = 0,
+    skip_invalid: bool = False,
+    validator: Validator = _by_name,
+) -> Chosen:
+    """Read and select cases. Unless they are to be skipped, bad rows raise one `UsageError` that lists them all."""
+    loaded = load(traces or (), seed=seed, ops=ops or ())
+    causes = validator([case.program for case in loaded.cases])
+    checked = list(zip(loaded.cases, causes, strict=True))
+    problems = loaded.problems + [Problem(case.origin, cause) for case, cause in checked if cause]
+    valid = [case for case, cause in checked if not cause]
+    if problems and (not skip_invalid or not valid):
+        count = "a row is bad" if len(problems) == 1 else f"{len(problems):,} rows are bad"
+        advice = ["Mend them, or give --skip-invalid to go on without them."] if valid else []
+        raise UsageError("\n".join([f"{count}:", *(f"  {problem}" for problem in problems), *advice]))
+    return Chosen(select(valid, ops=ops or (), models=models or (), ids=ids or (), limit=limit, seed=seed), problems)

@@ -1,0 +1,136 @@
+"""Running error analysis: how far rounding may move each element of a call's results.
+
+The call runs in f64, broken down into primitive operators. Each one's rule passes its operands' bounds on and adds its
+own rounding. The inputs are exact, so cancellation earns slack only where something was rounded before it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from difftest.aten import bind, flatten, written
+from difftest.aten.tables import base_name
+from difftest.inputs.domains import is_inexact
+from difftest.oracle import elementwise, interpolation, opaque, sums
+from difftest.oracle.arithmetic import Precision
+from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plus
+from difftest.oracle.formulas import FORMULAS
+from difftest.oracle.latitude import is_unconstrained
+from difftest.oracle.operation import Operation, Rule
+
+_INDEX_ARGUMENTS = ("index", "indices", "offsets", "offset2bag", "repeats")
+
+
+def _rule(op: OpOverload) -> Rule | None:
+    return sums.RULES.get(op) or interpolation.RULES.get(op) or elementwise.rule_for(op)
+
+
+def _functional(op: OpOverload) -> OpOverload | None:
+    """The overload that returns what this one writes to its first argument."""
+    packet = getattr(torch.ops.aten, base_name(op), None) if op._schema.name.endswith("_") else None
+    wanted = [str(argument.type) for argument in op._schema.arguments]
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((o for o in overloads if [str(argument.type) for argument in o._schema.arguments] == wanted), None)
+
+
+class Analysis(TorchDispatchMode):
+    def __init__(self, ledger: Ledger, precision: Precision, exact_storages: Sequence[int]) -> None:
+        super().__init__()
+        self.ledger = ledger
+        self.precision = precision
+        self.exact_storages = exact_storages
+        self.depth = 0
+        self.rewritten = False
+        """Whether the result came from a formula, and not from the operator's own kernel."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.apply(op, args, kwargs or {})
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            with self:
+                yield
+        finally:
+            self.depth -= 1
+
+    def apply(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the operator, and record the bounds of whatever it returns or writes."""
+        if op.namespace == "prims":
+            with self:
+                return op.impl_aten(*args, **kwargs)
+        if (op.is_view or torch.Tag.inplace_view in op.tags) and not op._can_decompose():
+            return op(*args, **kwargs)
+        arguments = bind(op, args, kwargs)
+        targets = [leaf for name in written(op, arguments) for leaf in flatten(arguments[name])]
+        if is_unconstrained(op, arguments):
+            result = op(*args, **kwargs)
+            for tensor in [*flatten(result), *targets]:
+                if isinstance(tensor, Tensor):
+                    self.ledger.set(tensor, OPEN)
+            return result
+        if len(targets) == 1 and (pure := _functional(op)) is not None:
+            result = self.apply(pure, args, kwargs)
+            targets[0].copy_(result)
+            self.ledger.set(targets[0], self.ledger.get(result))
+            return targets[0]
+        formula, rule = FORMULAS.get(op), _rule(op)
+        if formula is not None:
+            with self._inside():
+                result = formula(self, op, arguments)
+            if result is not NotImplemented:
+                self.rewritten = True
+                return result
+        if rule is None or targets:
+            result = self._decompose(op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return self._primitive(opaque.perturbed if rule is None or targets else rule, op, args, kwargs, targets)
+
+    def _decompose(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        decomposition = decomposition_table.get(op) or (op.decompose if op._can_decompose() else None)
+        if decomposition is None or self.depth > 16:
+            return NotImplemented
+        self.rewritten = True
+        with self._inside():
+            return decomposition(*args, **kwargs)
+
+    def apply_opaque(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The same as `apply`, for a call that the operator's formula cannot take."""
+        arguments = bind(op, args, kwargs)
+        targets = [leaf for name in written(op, arguments) for leaf in flatten(arguments[name])]
+        return self._primitive(opaque.perturbed, op, args, kwargs, targets)
+
+    def operand_bound(self, tensor: Tensor) -> Tensor | None:
+        """The tensor's bound, with what may happen to a value as it is read."""
+        bound = self.ledger.get(tensor)
+        if bound is not None or self.precision.careless:
+            bound = open_on_overflow(tensor, bound, self.precision.largest)
+        bound = plus(bound, flushing(tensor, self.precision.flush_below))
+        return bound if bound is not None and bound.any() else None
+
+    def _primitive(
+        self, rule: Rule, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targets: list[Tensor]
+    ) -> Any:
+        operation = Operation(op, args, kwargs, self, targets)
+        results = operation.results
+        unsure_index = any(name in _INDEX_ARGUMENTS for name, _ in operation.bounds)
+        bounds: Sequence[Tensor | float | None]
+        if unsure_index:
+            bounds = [OPEN] * len(results)
+        elif not operation.bounds and not any(is_inexact(t.dtype) for t in [*results, *operation.operands.values()]):
+            bounds = [None] * len(results)
+        else:
+            bounds = rule(operation)
+        for target, result in zip(targets, results[len(results) - len(targets) :], strict=True):
+            target.copy_(result)
+        for tensor, bound in zip([*results[: len(results) - len(targets)], *targets], bounds, strict=True):
+            self.ledger.set(tensor, bound)
+        return operation.returned

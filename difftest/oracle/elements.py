@@ -1,0 +1,109 @@
+"""Comparing tensors element by element, a chunk at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from difftest.inputs.domains import is_inexact
+from difftest.oracle.arithmetic import all_finite, compared_as, ulp
+from difftest.oracle.errors import OPEN
+from difftest.oracle.expected import Expected
+
+CHUNK = 2**19
+Index = tuple[slice, ...]
+
+
+def chunks(shape: Sequence[int], limit: int = CHUNK) -> Iterator[Index]:
+    """Blocks of at most `limit` elements that cover the shape in row-major order."""
+    if math.prod(shape) <= limit:
+        yield from [tuple(slice(0, size) for size in shape)] if math.prod(shape) else []
+        return
+    inner = math.prod(shape[1:])
+    step = max(1, limit // inner)
+    for start in range(0, shape[0], step):
+        for rest in chunks(shape[1:], limit):
+            yield (slice(start, min(start + step, shape[0])), *rest)
+
+
+@dataclass
+class Block:
+    """One chunk, judged."""
+
+    index: Index
+    got: Tensor
+    wanted: Tensor
+    error: Tensor
+    """0 where the element is exactly right or open; inf where a NaN or an infinity is wrong."""
+    allowance: Tensor
+    spacing: Tensor | float
+
+    @property
+    def wrong(self) -> Tensor:
+        return self.error > self.allowance
+
+
+def blocks(got: Tensor, expected: Expected) -> Iterator[Block]:
+    for index in chunks(got.shape):
+        bound = None if expected.bound is None else expected.bound[index].to(got.device)
+        yield judged(index, got[index], expected.value[index].to(got.device), bound, expected.dtype)
+
+
+def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtype: torch.dtype) -> Block:
+    if not is_inexact(dtype):
+        error = torch.where(got == wanted, 0.0, (got.double() - wanted.double()).abs().clamp(min=1))
+        error = error if bound is None else error.masked_fill(bound == OPEN, 0.0)
+        return Block(index, got, wanted, error, torch.zeros_like(error) if bound is None else bound, 1.0)
+    got, wanted = got.to(compared_as(dtype)), wanted.to(compared_as(dtype))
+    size, error = wanted.abs(), (got - wanted).abs()
+    spacing = ulp(size, dtype)
+    # The bound covers the computation and the final rounding. One more ULP covers a rounding that is not to nearest.
+    allowance = (
+        torch.zeros_like(size) if bound is None else (bound.to(size.dtype) + spacing).masked_fill_(bound == 0, 0.0)
+    )
+    if not all_finite(error):
+        largest = torch.finfo(dtype).max
+        same = (got == wanted) | (got.isnan() & wanted.isnan())
+        loose = ~wanted.isfinite() & ~got.isfinite() & ((allowance != 0) | dtype.is_complex)
+        overflows = got.isinf() & (size + allowance >= largest) & wanted.isfinite()
+        if not dtype.is_complex:
+            overflows &= (got.sign() == wanted.sign()) | (allowance - size >= largest)
+        error = error.nan_to_num_(math.inf, math.inf).masked_fill_(same | loose | overflows, 0.0)
+        spacing = spacing.nan_to_num_(1.0)
+        allowance = allowance.nan_to_num_(0.0, torch.finfo(size.dtype).max)
+    if bound is not None and not all_finite(bound):
+        error.masked_fill_(bound == OPEN, 0.0)
+    return Block(index, got, wanted, error, allowance, spacing)
+
+
+def passes(got: Tensor, expected: Expected) -> bool:
+    return not any(block.wrong.any() for block in blocks(got, expected))
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """For tensors of one shape and dtype."""
+
+    def bits(tensor: Tensor) -> Tensor:
+        tensor = tensor.resolve_conj().resolve_neg().to(first.device)
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+    return all(torch.equal(bits(first[index]), bits(second[index])) for index in chunks(first.shape, 16 * CHUNK))
+
+
+def largest_finite(values: Tensor) -> float:
+    return float(values.nan_to_num(0.0, 0.0).max())
+
+
+def divergence(got: Tensor, eager: Tensor, expected: Expected) -> tuple[float, float, float]:
+    """The largest absolute, relative and ULP distance from eager, over the elements that are defined and finite."""
+    worst = (0.0, 0.0, 0.0)
+    if same_bits(got, eager):
+        return worst
+    for block in blocks(got, Expected(eager, expected.bound, expected.dtype)):
+        size = block.wanted.abs() if is_inexact(expected.dtype) else block.wanted.double().abs()
+        found = (block.error, block.error / size, block.error / block.spacing)
+        worst = tuple(map(max, worst, map(largest_finite, found)))  # type: ignore[assignment]
+    return worst

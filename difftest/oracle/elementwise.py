@@ -1,0 +1,165 @@
+"""Bounds for operators that map, move or select elements: evaluate them at the ends of their operands' bounds."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from difftest.aten.tables import Table, base_name
+from difftest.inputs.domains import is_inexact
+from difftest.oracle.arithmetic import all_finite
+from difftest.oracle.errors import OPEN, distance, plus, rounding, shifted
+from difftest.oracle.operation import Key, Operation, Rule
+
+RULES: Table[Rule] = Table()
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_EXACT = _names(
+    "abs neg positive sign signbit copysign floor ceil trunc round frac relu clamp clamp_min clamp_max hardtanh "
+    "maximum minimum fmax fmin fmod nan_to_num conj_physical heaviside threshold hardshrink"
+)
+_BASIC = _names("add sub mul remainder square leaky_relu")
+_QUOTIENTS = _names("div true_divide reciprocal sqrt rsqrt")
+# Several roundings hide inside these, so they are analysed through their formulas.
+_COMPOSITE = _names(
+    "gelu silu mish elu celu selu softplus softshrink hardsigmoid addcmul addcdiv lerp rsub logit logaddexp "
+    "logaddexp2 xlogy special_xlog1py special_entr sinc mvlgamma special_ndtr special_log_ndtr"
+)
+# Common approximations of these keep the absolute error small, but not the relative one.
+_ABSOLUTE = _names("sigmoid tanh erf erfc expm1 log log1p log2 log10 sin cos sinh asinh atanh acosh")
+# These have zeros where no implementation keeps its relative accuracy.
+_ILL_CONDITIONED = ("lgamma", "digamma", "polygamma", "special_bessel", "special_airy", "special_spherical")
+_POLES = {"div": "other", "true_divide": "other", "reciprocal": "self", "remainder": "other", "fmod": "other"}
+_SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
+
+
+def is_elementwise(op: OpOverload) -> bool:
+    extra = ("hardswish", "floor_divide", "ldexp", "heaviside")
+    activations = ("hardswish", "hardsigmoid", "hardtanh", "elu", "leaky_relu", "softplus", "mish", "threshold")
+    name = base_name(op)
+    return torch.Tag.pointwise in op.tags or name in extra or name in [f"{each}_backward" for each in activations]
+
+
+def rule_for(op: OpOverload) -> Rule | None:
+    name = base_name(op)
+    is_primitive = torch.Tag.pointwise in op.tags and name not in _COMPOSITE and not name.endswith("_backward")
+    return RULES.get(op) or (_mapped if is_primitive else None)
+
+
+def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tensor]) -> list[Tensor]:
+    """How far each result moves when these operands go to either end of their bounds together."""
+    keys = list(keys)
+    up, down = (
+        operation.rerun({key: shifted(operation.operands[key], bounds[key], sign) for key in keys}) for sign in (1, -1)
+    )
+    return [
+        torch.maximum(distance(high, result), distance(low, result))
+        for high, low, result in zip(up, down, operation.results, strict=True)
+    ]
+
+
+@RULES(
+    "clone copy lift_fresh_copy _unsafe_view cat stack flip roll repeat repeat_interleave tril triu constant_pad_nd "
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d im2col "
+    "index _unsafe_index index_select gather take embedding scatter.src scatter.value index_copy index_fill "
+    "slice_scatter select_scatter diagonal_scatter slice_backward select_backward where masked_fill fill zero "
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d pixel_shuffle pixel_unshuffle "
+    "full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones scalar_tensor eye _to_copy "
+    "amax amin aminmax max min argmax argmin any all topk sort argsort kthvalue median cummax cummin "
+    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
+)
+def moved(operation: Operation) -> Sequence[Tensor | None]:
+    """Each result is one of the operands' elements, or a constant, so nothing is rounded."""
+    bounds: list[Tensor | None] = [None] * len(operation.results)
+    masks = [key for key in operation.bounds if operation.operands[key].dtype == torch.bool]
+    data = [key for key in operation.bounds if key not in masks]
+    for keys in (data, masks, data + masks if data and masks else []):
+        if keys:
+            bounds = list(map(plus, bounds, _movement(operation, keys, operation.bounds)))
+    name = base_name(operation.op)
+    if name in ("_to_copy", "copy"):
+        source = operation.arguments.src if name == "copy" else operation.arguments.self
+        bounds[0] = plus(bounds[0], _undefined_cast(source, operation.results[0]))
+    return bounds
+
+
+def _undefined_cast(source: Tensor, result: Tensor) -> Tensor | None:
+    if not source.is_floating_point() or is_inexact(result.dtype) or result.dtype == torch.bool:
+        return None
+    limits = torch.iinfo(result.dtype)
+    return torch.where((source > limits.min - 1.0) & (source < limits.max + 1.0), 0.0, OPEN).double()
+
+
+def _mapped(operation: Operation) -> Sequence[Tensor | None]:
+    name, precision, bounds = base_name(operation.op), operation.precision, dict(operation.bounds)
+    is_function = name not in _EXACT | _BASIC | _QUOTIENTS or getattr(operation.arguments, "decimals", 0) != 0
+    if precision.careless and (is_function or name == "remainder") and is_inexact(operation.results[0].dtype):
+        # A careless range reduction is exact for a nearby operand, as long as that operand is near.
+        for key, operand in operation.operands.items():
+            if is_inexact(operand.dtype):
+                nearby = rounding(operand, 4 * precision.fine_unit, 0.0)
+                bounds[key] = nearby.masked_fill_(nearby > 2**-6, 0.0).add_(bounds.get(key, 0.0))
+    totals: list[Tensor | None] = [None] * len(operation.results)
+    for key in bounds:
+        totals = list(map(plus, totals, _movement(operation, [key], bounds)))
+    if len(bounds) > 1 and name not in ("add", "sub"):
+        joint = _movement(operation, bounds, bounds)
+        totals = [
+            both if total is None else torch.maximum(total, both) for total, both in zip(totals, joint, strict=True)
+        ]
+    for position, result in enumerate(operation.results):
+        total = plus(totals[position], _own_rounding(operation, result, name, is_function))
+        for anything in _open_places(operation, result, name):
+            total = torch.where(
+                anything, OPEN, torch.zeros_like(anything, dtype=torch.float64) if total is None else total
+            )
+        totals[position] = total
+    if name in ("sin", "cos") and bounds and totals[0] is not None:
+        # The ends of a wide bound can land anywhere in the period.
+        totals[0] = totals[0] + torch.where(bounds["self", 0] > 0.5, 2.0, 0.0)
+    return totals
+
+
+def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: bool) -> Tensor | None:
+    precision = operation.precision
+    if not is_inexact(result.dtype):
+        return None
+    is_complex = any(tensor.is_complex() for tensor in operation.operands.values())
+    if name in _EXACT and not is_function and not is_complex:
+        return None
+    relative = precision.unit * precision.roundings[2 if is_function else 1 if name in _QUOTIENTS else 0]
+    absolute = precision.smallest
+    if name.startswith(_ILL_CONDITIONED) or (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
+        absolute += 16 * precision.fine_unit
+    bound = rounding(result, relative * (4 if is_complex else 1), absolute)
+    if name in ("add", "sub") and operation.context.depth:
+        # Inside a call, (a - b) * c may be computed as a * c - b * c, so even an exact difference is not.
+        bound += torch.where(
+            result.isfinite(), rounding(torch.as_tensor(operation.arguments.other).double(), relative, 0), 0
+        )
+    return bound
+
+
+def _open_places(operation: Operation, result: Tensor, name: str) -> Iterable[Tensor]:
+    for key, bound in operation.bounds.items():
+        if not all_finite(bound):
+            yield bound == OPEN
+        if _POLES.get(name) == key[0]:
+            yield (bound >= operation.operands[key].abs()) & (bound > 0)
+    if name in _SEES_SIGN_OF_ZERO:
+        # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified.
+        for key, operand in operation.operands.items():
+            computed = operand.untyped_storage().data_ptr() not in operation.context.exact_storages
+            if computed and operand.is_floating_point() and not operand.all():
+                yield distance(operation.rerun({key: torch.where(operand == 0, -operand, operand)})[0], result) > 0
+    if operation.precision.largest > 1e300 and operation.context.depth and not all_finite(result):
+        # An f64 intermediate that overflows does so in the reference too.
+        overflowed = result.isinf()
+        for operand in operation.operands.values():
+            overflowed = overflowed & operand.isfinite()
+        yield overflowed

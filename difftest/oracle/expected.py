@@ -1,0 +1,65 @@
+"""What a backend did, and what it should have done."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from difftest.program import Program
+
+
+@dataclass
+class Observation:
+    """One run of a backend."""
+
+    outputs: list[Tensor]
+    inputs: list[Tensor]
+    """The inputs afterwards."""
+
+
+@dataclass
+class Positions:
+    """The tensor holds indices into `source`, and several can be right."""
+
+    source: Tensor
+    bound: Tensor | None
+    """Both with the indexed dimension last."""
+    shape: tuple[int, ...]
+    dim: int
+    """The indices line up with the source once they are given this shape and this dimension is moved last."""
+    distinct: bool
+    ordered: bool
+
+
+@dataclass
+class Distribution:
+    """The tensor is a random sample, and the reference's value is another one."""
+
+    support: tuple[float, float] | None
+    integral: bool
+
+
+@dataclass
+class Unordered:
+    """The elements may come in any order along a dimension."""
+
+    dim: int
+
+
+@dataclass
+class Expected:
+    value: Tensor
+    bound: Tensor | None
+    """See `difftest.oracle.errors`. None is 0 everywhere."""
+    dtype: torch.dtype
+    rule: Positions | Distribution | Unordered | None = None
+
+
+@dataclass
+class Reference:
+    program: Program
+    inputs: list[Tensor]
+    """As drawn. Nothing writes to them."""
+    outputs: list[Expected]
+    written: dict[int, Expected] = field(default_factory=dict)
+    """The final contents of the inputs that the program writes to, by position."""

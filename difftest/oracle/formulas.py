@@ -1,0 +1,113 @@
+"""Operators spelt out in primitives, where torch's own decomposition would hide a rounding or is missing.
+
+These only shape the error bounds. The reference's values come from the operator itself.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+
+from difftest.aten.tables import Table, base_name
+from difftest.oracle.errors import plus
+from difftest.oracle.operation import Context
+
+aten = torch.ops.aten
+FORMULAS: Table[Callable[[Context, OpOverload, dict[str, Any]], Any]] = Table()
+
+
+def _dims(a: dict[str, Any]) -> list[int]:
+    dims = a.get("dim")
+    return [dims] if isinstance(dims, int) else list(dims or range(a["self"].dim()))
+
+
+@FORMULAS("add sub")
+def _scaled_sum(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    if a["alpha"] == 1 or not torch.result_type(a["self"], a["other"]).is_floating_point:
+        return NotImplemented
+    return op(a["self"], a["other"] * a["alpha"])
+
+
+@FORMULAS("div.Tensor_mode div.Scalar_mode floor_divide")
+def _rounded_quotient(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    mode = a.get("rounding_mode", "floor")
+    if mode is not None and not torch.result_type(a["self"], a["other"]).is_floating_point:
+        return NotImplemented
+    quotient = torch.true_divide(a["self"], a["other"])
+    return quotient if mode is None else getattr(quotient, mode)()
+
+
+@FORMULAS("addmm baddbmm addmv")
+def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    bias, left, right, beta, alpha = a.values()
+    product = {"addmm": aten.mm, "baddbmm": aten.bmm, "addmv": aten.mv}[base_name(op)](left, right)
+    product = product if alpha == 1 else product * alpha
+    # The bias is ignored when beta is 0, even if it holds NaN.
+    if beta == 0:
+        return product
+    result = product + (bias if beta == 1 else bias * beta)
+    # A kernel may start its running sum from the bias, and so round at the bias's size with every term.
+    with _disable_current_modes():
+        precision = context.precision
+        steps = 3 * min(left.shape[-1], precision.longest_run) ** 0.5 * precision.unit * abs(beta)
+        if result.is_floating_point() or result.is_complex():
+            extra = torch.where(result.isfinite(), bias.abs().nan_to_num(0.0, 0.0) * steps, 0.0)
+            context.ledger.set(result, plus(context.ledger.get(result), extra))
+    return result
+
+
+def _mean(values: Tensor, dims: list[int], keepdim: bool, lost: float = 0) -> Tensor:
+    total = values.sum(dims, keepdim)
+    return total / max(values.numel() / max(total.numel(), 1) - lost, 0)
+
+
+@FORMULAS("mean")
+def _average(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    return _mean(a["self"].to(a["dtype"] or a["self"].dtype), _dims(a), a.get("keepdim", False))
+
+
+@FORMULAS("var var_mean std std_mean")
+def _variance(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    values, dims, keepdim, name = a["self"], _dims(a), a.get("keepdim", False), base_name(op)
+    lost = a.get("correction", a.get("unbiased"))
+    lost = 1 if lost is None else lost
+    mean = _mean(values, dims, True)
+    deviation = (values - mean).abs()
+    variance = _mean(deviation * deviation, dims, keepdim, lost)
+    if context.precision.careless:
+        # E[x^2] - E[x]^2 carries the rounding of both terms.
+        raw = _mean(values.abs() * values.abs(), dims, keepdim, lost)
+        variance = variance + (raw - raw)
+    result = variance.sqrt() if name.startswith("std") else variance
+    return (result, mean.reshape(variance.shape)) if name.endswith("mean") else result
+
+
+@FORMULAS("_index_put_impl")
+def _index_put(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    return aten.index_put(a["self"], a["indices"], a["values"], a["accumulate"])
+
+
+@FORMULAS("prod cumprod")
+def _product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    """Each factor adds its relative error and one rounding. Any order of factors may overflow or underflow."""
+    values = a["self"]
+    if not values.is_floating_point() or a.get("dtype") not in (None, values.dtype):
+        return NotImplemented
+    with _disable_current_modes():
+        precision, settings = context.precision, [value for name, value in a.items() if name not in ("self", "dtype")]
+        result = op(values, *settings)
+        add = aten.cumsum if base_name(op) == "cumprod" else aten.sum
+        settings = settings if add is aten.cumsum or not settings else [[settings[0]], *settings[1:]]
+        known = context.operand_bound(values)
+        relative = torch.full_like(values, precision.unit) + (
+            0 if known is None else (known / values.abs()).nan_to_num(0.0)
+        )
+        bound = (result.abs() * add(relative, *settings).expm1()).nan_to_num(0.0, 0.0) + precision.smallest
+        logs = values.abs().log().nan_to_num(0.0, 0.0, 0.0)
+        extreme = torch.maximum(add(logs.clamp(min=0), *settings), add(-logs.clamp(max=0), *settings))
+        unsure = (extreme.exp() > precision.largest / 4) | (add(relative, *settings) > 1)
+        context.ledger.set(result, bound.masked_fill(~result.isfinite(), 0.0).masked_fill(unsure, torch.inf))
+    return result

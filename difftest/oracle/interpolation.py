@@ -1,0 +1,50 @@
+"""Bounds for resampling. Its weights come from coordinates, whose rounding grows with the size of the image."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from difftest.aten.tables import Table
+from difftest.oracle.arithmetic import all_finite
+from difftest.oracle.errors import NOT_FINITE, OPEN
+from difftest.oracle.operation import Operation, Rule
+
+RULES: Table[Rule] = Table()
+
+
+def _nearby(sizes: Tensor, reach: int) -> Tensor:
+    """The largest value within `reach` of each pixel."""
+    pool = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)[sizes.dim() - 3]
+    return pool(sizes, 2 * reach + 1, 1, reach) if sizes.numel() else sizes
+
+
+@RULES(
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d upsample_linear1d_backward "
+    "upsample_bilinear2d_backward upsample_trilinear3d_backward upsample_bicubic2d_backward"
+)
+def _resampled(operation: Operation) -> Sequence[Tensor | None]:
+    (key, image), (result,) = next(iter(operation.operands.items())), operation.results
+    precision, name = operation.precision, str(operation.op)
+    reach = 3 if "cubic" in name else 1
+
+    def influence(sizes: Tensor) -> Tensor:
+        spread = operation.rerun({key: _nearby(sizes, reach)})[0].abs()
+        return _nearby(spread, 1) if "backward" in name else spread
+
+    scale = influence(image.abs().nan_to_num_(0.0, 0.0))
+    terms = 4 * max(1.0, image.numel() / max(result.numel(), 1))
+    side = max(*image.shape[2:], *result.shape[2:])
+    bound = scale * (precision.unit * (terms + 4) + precision.fine_unit * 4 * side) * reach + precision.smallest
+    bound.nan_to_num_(OPEN, OPEN).masked_fill_(4 * scale > precision.largest, OPEN)
+    unsure = ~image.isfinite()
+    if key in operation.bounds:
+        bound += reach * influence(operation.bounds[key].nan_to_num(posinf=0.0))
+        bound.masked_fill_(influence((operation.bounds[key] == OPEN).double()) > 0, OPEN)
+    if not all_finite(image):
+        # A neighbour of weight 0 is multiplied by one kernel and skipped by another.
+        certain = operation.rerun({key: unsure.double()})[0].abs() > 2**-6
+        bound = torch.where(
+            certain & (bound < OPEN), NOT_FINITE, bound.masked_fill(influence(unsure.double()) > 0, OPEN)
+        )
+    return [bound]

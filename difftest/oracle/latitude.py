@@ -1,0 +1,109 @@
+"""Where PyTorch leaves a result open. Each rule is data with its reason; docs/verdicts.md lists them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from difftest.aten.tables import Table, base_name
+
+
+@dataclass(frozen=True)
+class Latitude:
+    id: str
+    ops: str
+    """Table keys, separated by spaces."""
+    reason: str
+    check: str
+
+
+UNINITIALISED = Latitude(
+    "uninitialised",
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
+    "The contents of new memory are undefined.",
+    "Shape, dtype and strides, and whatever the program writes there later.",
+)
+RANDOM = Latitude(
+    "random",
+    "",
+    "Each backend has its own generator; only the distribution is promised.",
+    "A two-sample Kolmogorov-Smirnov test against the reference's draw, and the set of possible values.",
+)
+TIES = Latitude(
+    "ties",
+    "topk sort argsort kthvalue median.dim nanmedian.dim mode cummax cummin "
+    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d",
+    "Any of several equal elements is a right answer.",
+    "Each index must point at a right value, and no index may repeat where it names a distinct element.",
+)
+FIRST_OF_TIES = Latitude(
+    "near-ties",
+    "argmax argmin max.dim min.dim",
+    "The first of equal elements is promised, but rounding in an earlier call can make or break a tie.",
+    "Exact on an exact operand. Otherwise the index must point at a value within rounding of the extreme.",
+)
+NOT_UNIQUE = Latitude(
+    "not-unique",
+    "_linalg_svd linalg_svd svd _linalg_eigh linalg_eigh linalg_eig linalg_eigvals _linalg_eigvals linalg_qr qr",
+    "A factorisation is unique only up to signs, phases and order.",
+    "Shape and dtype.",
+)
+ATOMICS = Latitude(
+    "atomics",
+    "",
+    "Atomic additions land in any order, so scatter_add, index_add and some backward kernels vary from run to run.",
+    "The allowance of a sum holds for every order of its terms. Indices of plain writes are drawn without repeats.",
+)
+SIGNED_ZERO = Latitude(
+    "signed-zero",
+    "",
+    "The sign of a zero from max, min, a clamp or a sum is not specified.",
+    "0.0 and -0.0 are equal. What divides by a computed zero, or reads its sign, may see either.",
+)
+UNDEFINED = Latitude(
+    "undefined",
+    "",
+    "Casting NaN or an out-of-range float to an integer, dividing an integer by 0 and shifting past the width are "
+    "undefined in C++ and differ between processors.",
+    "Such a cast may give anything. Divisors and shift counts are drawn from their defined range.",
+)
+ZERO_TIMES_INFINITY = Latitude(
+    "zero-times-infinity",
+    "",
+    "One kernel multiplies the zeros of padding or a weight of 0 by inf or NaN, and another skips them. "
+    "Whether inf - inf arises inside a norm or softmax depends on its formula.",
+    "The channels or pixels that such a product can reach are open. Inside a formula, inf and NaN count as one.",
+)
+RULES = (
+    UNINITIALISED,
+    RANDOM,
+    TIES,
+    FIRST_OF_TIES,
+    NOT_UNIQUE,
+    ATOMICS,
+    SIGNED_ZERO,
+    UNDEFINED,
+    ZERO_TIMES_INFINITY,
+)
+
+_by_op: Table[Latitude] = Table()
+for _rule in RULES:
+    _by_op(_rule.ops)(_rule)
+
+
+def latitude(op: OpOverload, arguments: Mapping[str, Any]) -> Latitude | None:
+    """The rule that applies to this call as a whole."""
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        rate = (
+            arguments.get("p") if "dropout" in base_name(op) else arguments.get("dropout_p", arguments.get("dropout"))
+        )
+        if rate != 0 and arguments.get("train", arguments.get("training")) is not False:
+            return RANDOM
+    return FIRST_OF_TIES if arguments.get("stable") else _by_op.get(op)
+
+
+def is_unconstrained(op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+    """Whether no single element of the results can be predicted."""
+    return latitude(op, arguments) in (UNINITIALISED, RANDOM, NOT_UNIQUE)

@@ -1,0 +1,70 @@
+"""One primitive call, as the rules of the error analysis see it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch._ops import OpOverload
+
+from difftest.aten import bind, flatten
+from difftest.aten.schema import parameters
+from difftest.aten.tables import Arguments
+from difftest.oracle.arithmetic import Precision
+from difftest.oracle.errors import Ledger
+
+# An argument's name, and a position if the argument is a list of tensors.
+Key = tuple[str, int]
+
+
+class Context(Protocol):
+    ledger: Ledger
+    precision: Precision
+    exact_storages: Sequence[int]
+    depth: int
+    """0 for a call of the program, more inside one."""
+
+    def operand_bound(self, tensor: Tensor) -> Tensor | None: ...
+
+
+class Operation:
+    def __init__(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], context: Context, targets: Sequence[Tensor]
+    ) -> None:
+        self.op = op
+        self.context = context
+        self.precision = context.precision
+        self.arguments = Arguments(**bind(op, args, kwargs))
+        self._positional = dict(zip(parameters(op), args, strict=False))
+        self._keywords = kwargs
+        self.operands: dict[Key, Tensor] = {
+            (name, position): leaf
+            for name, value in (self._positional | kwargs).items()
+            for position, leaf in enumerate(flatten(value))
+            if isinstance(leaf, Tensor)
+        }
+        self._written = [key for target in targets for key, tensor in self.operands.items() if tensor is target]
+        found = {key: context.operand_bound(tensor) for key, tensor in self.operands.items()}
+        self.bounds: dict[Key, Tensor] = {key: bound for key, bound in found.items() if bound is not None}
+        """Of the operands that are not exact."""
+        self.returned, self.results = self._call({})
+        """`results` has the tensors that were returned, then what was written."""
+
+    def rerun(self, changes: Mapping[Key, Tensor]) -> list[Tensor]:
+        """The results with some operands replaced."""
+        return self._call(changes)[1]
+
+    def _call(self, changes: Mapping[Key, Tensor]) -> tuple[Any, list[Tensor]]:
+        changes = {**changes, **{key: changes.get(key, self.operands[key]).clone() for key in self._written}}
+
+        def value(name: str, given: Any) -> Any:
+            if isinstance(given, tuple | list):
+                return [changes.get((name, position), item) for position, item in enumerate(given)]
+            return changes.get((name, 0), given)
+
+        args = [value(name, given) for name, given in self._positional.items()]
+        returned = self.op(*args, **{name: value(name, given) for name, given in self._keywords.items()})
+        results = [leaf for leaf in flatten(returned) if isinstance(leaf, Tensor)]
+        return returned, results + [changes[key] for key in self._written]
+
+
+Rule = Callable[[Operation], Sequence[Tensor | None]]

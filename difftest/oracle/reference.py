@@ -1,0 +1,153 @@
+"""The reference result of a program, computed within a bounded amount of memory."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from difftest.aten import execute, written
+from difftest.aten.shapes import Shapes
+from difftest.aten.tables import base_name
+from difftest.inputs.editing import recorded
+from difftest.inputs.scaling import elements
+from difftest.inputs.tensors import copy_of
+from difftest.oracle import elementwise
+from difftest.oracle.arithmetic import Arithmetic
+from difftest.oracle.expected import Expected, Reference
+from difftest.oracle.latitude import latitude
+from difftest.oracle.slicing import Cut, cut_of
+from difftest.oracle.widened import WidenedRun
+from difftest.program import Program, Ref, TensorSpec, format_program
+
+SLICE_ELEMENTS = 2**21
+# The analysis of a composite operator holds about this many bytes for each element.
+_ANALYSIS_BYTES = 160
+# Inputs, a backend's copy of them, its outputs, eager's outputs, the reference and its bounds.
+_COPIES = 5
+
+
+@functools.lru_cache(maxsize=4)
+def _analyse_shapes(program: Program, text: str) -> Shapes:
+    return Shapes(program)
+
+
+def _shapes(program: Program) -> Shapes:
+    # The text completes the key, since programs that differ only in 0 and 0.0 are equal.
+    return _analyse_shapes(program, format_program(program))
+
+
+def _only_moves(shapes: Shapes) -> bool:
+    """Whether the program rounds nothing, so that a wider dtype could not change its result."""
+    return all(
+        (step.op.is_view or elementwise.RULES.get(step.op))
+        and base_name(step.op) not in ("_to_copy", "copy")
+        and not written(step.op, vars(step.arguments))
+        and not latitude(step.op, vars(step.arguments))
+        for step in shapes.steps
+    )
+
+
+def _cut(shapes: Shapes) -> Cut | None:
+    return cut_of(shapes.steps[0]) if len(shapes.steps) == 1 else None
+
+
+def memory_needed(program: Program, nbytes: int) -> int:
+    """An estimate of the bytes that it takes to check a program whose own tensors have `nbytes`."""
+    shapes = _shapes(program)
+    size = elements(program, shapes)
+    at_once = min(size, 2 * SLICE_ELEMENTS) if _only_moves(shapes) or _cut(shapes) else size
+    return _COPIES * nbytes + _ANALYSIS_BYTES * at_once
+
+
+def reference(
+    program: Program,
+    inputs: Sequence[Tensor],
+    device: torch.device | str = "cpu",
+    dtypes: Sequence[torch.dtype] = (),
+    arithmetic: Arithmetic = Arithmetic.SOUND,
+) -> Reference:
+    """`dtypes` are those of eager's outputs, if it gave any. Raises whatever the operators raise."""
+    device, shapes = torch.device(device), _shapes(program)
+    named = dict(zip(program.outputs, dtypes, strict=False))
+    size = elements(program, shapes)
+    if size > 2 * SLICE_ELEMENTS:
+        if _only_moves(shapes):
+            names = execute(
+                program,
+                [tensor.to(device) if tensor.is_contiguous() else copy_of(tensor, device) for tensor in inputs],
+                device,
+            )
+            outputs = [Expected(names[name], None, names[name].dtype) for name in program.outputs]
+            return Reference(program, list(inputs), outputs)
+        if (cut := _cut(shapes)) is not None:
+            return _in_slices(program, inputs, device, named, arithmetic, cut, -(-size // SLICE_ELEMENTS))
+    return WidenedRun(program, shapes, arithmetic, named).run(inputs, device)
+
+
+def _in_slices(
+    program: Program,
+    inputs: Sequence[Tensor],
+    device: torch.device,
+    named: Mapping[str, torch.dtype],
+    arithmetic: Arithmetic,
+    cut: Cut,
+    count: int,
+) -> Reference:
+    (call,) = program.calls
+    arguments = vars(recorded(call))
+    by_name = {ref.name: dim for name, dim in cut.arguments.items() if isinstance(ref := arguments.get(name), Ref)}
+    input_dims = [by_name.get(name) for name, _ in program.inputs]
+    output_dims = [
+        cut.results[call.names.index(name)] if name in call.names else by_name.get(name) for name in program.outputs
+    ]
+    length = next(tensor.shape[dim] for tensor, dim in zip(inputs, input_dims, strict=True) if dim is not None)
+    step = max(1, length // count)
+    outputs: dict[int, Expected] = {}
+    changed: dict[int, Expected] = {}
+    for start in range(0, length, step):
+        width = min(step, length - start)
+        parts = [
+            t if dim is None else t.narrow(dim, start, width).clone() for t, dim in zip(inputs, input_dims, strict=True)
+        ]
+        specs = [
+            (name, TensorSpec(tuple(t.shape), spec.dtype))
+            for (name, spec), t in zip(program.inputs, parts, strict=True)
+        ]
+        piece = replace(program, inputs=tuple(specs))
+        found = WidenedRun(piece, _shapes(piece), arithmetic, named).run(parts, device)
+        for n, expected in enumerate(found.outputs):
+            outputs[n] = _joined(outputs.get(n), expected, output_dims[n], start, length, math.ceil(length / step))
+        for n, expected in found.written.items():
+            is_result = len(call.names) == 1 and program.outputs == call.names
+            changed[n] = outputs[0] if is_result else _joined(changed.get(n), expected, input_dims[n], start, length, 1)
+    return Reference(program, list(inputs), list(outputs.values()), changed)
+
+
+def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int, length: int, count: int) -> Expected:
+    if dim is None:
+        value = (
+            part.value.to(torch.promote_types(part.value.dtype, torch.float64))
+            if part.bound is not None
+            else part.value
+        )
+        # The slice's bound counts a rounding to the stored dtype, and the whole sum has only one of those.
+        bound = None if part.bound is None else part.bound.double()
+        if whole is None:
+            return Expected(value, bound, part.dtype)
+        if whole.bound is not None and bound is not None:
+            bound = torch.hypot(whole.bound, bound)
+        return Expected(whole.value + value, bound, part.dtype)
+    if whole is None:
+        shape = list(part.value.shape)
+        shape[dim] = length
+        whole = Expected(part.value.new_empty(shape), None, part.dtype)
+    width = part.value.shape[dim]
+    whole.value.narrow(dim, start, width).copy_(part.value)
+    if part.bound is not None:
+        if whole.bound is None:
+            whole.bound = part.bound.new_zeros(whole.value.shape)
+        whole.bound.narrow(dim, start, width).copy_(part.bound)
+    return whole

@@ -1,0 +1,172 @@
+"""Bounds for sums of terms, or of products: reductions, matmuls, convolutions, pooling and scatters.
+
+Running the operator on squared operands gives the size of each result's terms, and on ones, their number. The error of
+n additions is a random walk of n steps, each a rounding of a partial sum.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from difftest.aten.tables import Arguments, Table, base_name
+from difftest.inputs.domains import is_inexact
+from difftest.oracle import elementwise, opaque
+from difftest.oracle.arithmetic import all_finite
+from difftest.oracle.errors import NOT_FINITE, OPEN
+from difftest.oracle.operation import Key, Operation, Rule
+
+RULES: Table[Rule] = Table()
+# A walk of n roundings strays about sqrt(n) / 2 units, so this is six standard deviations.
+_SPREAD = 3.0
+
+
+@dataclass(frozen=True)
+class _Sum:
+    terms: Callable[[Arguments, Tensor], float] | None = None
+    """How many terms an element of this result has. Without it, they are counted."""
+    averages: bool = False
+    """Whether the sum is divided by their number."""
+
+    def __call__(self, operation: Operation) -> Sequence[Tensor | None]:
+        data = {key: tensor for key, tensor in operation.operands.items() if is_inexact(tensor.dtype)}
+        if len(operation.bounds.keys() - data.keys()) or not data:
+            return opaque.perturbed(operation)
+        sizes = {key: tensor.abs().nan_to_num_(0.0, 0.0) for key, tensor in data.items()}
+
+        def total(operands: dict[Key, Tensor]) -> list[Tensor]:
+            return [result.abs() for result in operation.rerun({k: v.to(data[k].dtype) for k, v in operands.items()})]
+
+        precision = operation.precision
+        ones = {key: torch.ones_like(size) for key, size in sizes.items()} if self.terms is None else {}
+        counts = total(ones) if self.terms is None else [self.terms(operation.arguments, r) for r in operation.results]
+        squares = total({key: size.square() for key, size in sizes.items()})
+        gross = total(sizes) if operation.bounds or precision.careless else [None] * len(squares)
+        repetitive = precision.careless and all(map(_is_repetitive, data.values()))
+        bounds = []
+        for result, count, square, whole in zip(operation.results, counts, squares, gross, strict=True):
+            if not is_inexact(result.dtype):
+                bounds.append(torch.zeros_like(result, dtype=torch.float64))
+                continue
+            n = torch.as_tensor(count, dtype=torch.float64, device=result.device).clamp(min=1)
+            size = result.abs().nan_to_num_(0.0, 0.0)
+            scatter = (square / n if self.averages else square).sqrt()
+            partial = torch.maximum(size, scatter)
+            bound = precision.unit * (2 + _SPREAD * n.clamp(max=precision.longest_run).sqrt()) * partial
+            bound += precision.smallest * n.sqrt()
+            if precision.careless:
+                # Terms of one sign, or repeated values, round the same way each time, so their errors add up.
+                assert whole is not None
+                aligned = whole if repetitive else (size * (size / whole)).nan_to_num_(0.0)
+                bound += aligned * (precision.unit * n / 2).clamp(max=1)
+            if not all_finite(result):
+                bound = torch.where(result.isfinite(), bound, NOT_FINITE if operation.bounds else 0.0)
+            peak = (size + scatter) * (n if self.averages else 1)
+            bounds.append(bound.nan_to_num_(OPEN, OPEN).masked_fill_(~(peak <= precision.largest), OPEN))
+        if operation.bounds:
+            _propagate(operation, sizes, total, gross, bounds)
+        if base_name(operation.op).startswith("convolution"):
+            _structural_zeros(operation, bounds)
+        return bounds
+
+
+def _is_repetitive(tensor: Tensor) -> bool:
+    sample = tensor.real.flatten()[:4096]
+    return len(sample.unique()) * 16 <= len(sample)
+
+
+def _propagate(
+    operation: Operation,
+    sizes: dict[Key, Tensor],
+    total: Callable[[dict[Key, Tensor]], list[Tensor]],
+    gross: Sequence[Tensor | None],
+    bounds: list[Tensor],
+) -> None:
+    """Add the operands' own errors, all pulling the same way."""
+    # Errors near f64's own resolution would vanish in the difference below.
+    gain = max(1.0, 2.0**-30 / operation.precision.unit)
+    finite = {
+        key: bound.nan_to_num(posinf=0.0) * operation.operands[key].isfinite()
+        for key, bound in operation.bounds.items()
+    }
+    grown = total(sizes | {key: sizes[key] + gain * bound for key, bound in finite.items()})
+    for bound, larger, whole in zip(bounds, grown, gross, strict=True):
+        assert whole is not None
+        bound += ((larger - whole).abs() / gain).nan_to_num_(OPEN, OPEN)
+    if not all(map(all_finite, operation.bounds.values())):
+        ones = {key: torch.ones_like(size) for key, size in sizes.items()}
+        marked = total(ones | {key: 1.0 + (bound == OPEN).double() for key, bound in operation.bounds.items()})
+        for bound, more, plain in zip(bounds, marked, total(ones), strict=True):
+            bound.masked_fill_(more != plain, OPEN)
+
+
+def _structural_zeros(operation: Operation, bounds: list[Tensor]) -> None:
+    """Padding and strides put zeros into a convolution. One kernel multiplies them by inf, and another skips them."""
+    a = operation.arguments
+    if not (any(a.padding) or max(a.stride) > 1 or max(a.dilation) > 1 or a.transposed or hasattr(a, "grad_output")):
+        return
+    if hasattr(a, "grad_output"):
+        # Each gradient is a convolution of the other two tensors.
+        partners = {a.input.shape: [a.weight], a.weight.shape: [a.input, a.grad_output]}
+    else:
+        partners = {operation.results[0].shape: [a.weight]}
+    for bound, result in zip(bounds, operation.results, strict=True):
+        if all(map(all_finite, partners.get(result.shape, ()))):
+            continue
+        spoilt = ~result.isfinite()
+        if result.shape == a.weight.shape and hasattr(a, "grad_output"):
+            lanes = spoilt.flatten(2).any(2).view(*result.shape[:2], *[1] * (result.dim() - 2))
+        else:
+            lanes = spoilt.transpose(0, 1).flatten(1).any(1).view(1, -1, *[1] * (result.dim() - 2))
+        bound.masked_fill_(lanes, OPEN)
+
+
+def _share(tensor: Tensor, result: Tensor) -> float:
+    return tensor.numel() / max(result.numel(), 1)
+
+
+def _convolution_backward_terms(a: Arguments, result: Tensor) -> float:
+    positions = a.grad_output.numel() / max(a.grad_output.shape[1], 1)
+    return a.weight.numel() / max(a.input.shape[1], 1) if result.shape == a.input.shape != a.weight.shape else positions
+
+
+def _window(a: Arguments, result: Tensor) -> float:
+    return math.prod(a.kernel_size) if len(a.kernel_size) > 1 else a.kernel_size[0] ** (result.dim() - 2)
+
+
+def _adaptive_window(a: Arguments, result: Tensor) -> float:
+    return math.prod(
+        -(-old // max(new, 1)) + (old % max(new, 1) > 0) for old, new in zip(a.self.shape, result.shape, strict=True)
+    )
+
+
+RULES("sum")(_Sum(lambda a, result: _share(a.self, result)))
+RULES("mm bmm mv dot")(_Sum(lambda a, _: a.self.shape[-1]))
+RULES("convolution")(_Sum(lambda a, result: a.weight.numel() / max(result.shape[1], 1) + 1))
+RULES("convolution_backward")(_Sum(_convolution_backward_terms))
+RULES("avg_pool2d avg_pool3d")(_Sum(_window, averages=True))
+RULES("avg_pool2d_backward avg_pool3d_backward")(_Sum(_window))
+RULES("_adaptive_avg_pool2d _adaptive_avg_pool3d")(_Sum(_adaptive_window, averages=True))
+RULES("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")(
+    _Sum(lambda a, r: 8 * (1 + _share(a.grad_output, r)))
+)
+_counted = RULES(
+    "cumsum index_add scatter_add embedding_dense_backward col2im unfold_backward "
+    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward "
+    "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
+    "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward "
+    "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward"
+)(_Sum())
+
+
+@RULES("index_put _unsafe_index_put")
+def _index_put(operation: Operation) -> Sequence[Tensor | None]:
+    return _counted(operation) if operation.arguments.accumulate else elementwise.moved(operation)
+
+
+@RULES("_embedding_bag _embedding_bag_forward_only _embedding_bag_per_sample_weights_backward")
+def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
+    is_max = operation.arguments.mode == 2
+    return elementwise.moved(operation) if is_max else _counted(operation)

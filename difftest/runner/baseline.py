@@ -1,0 +1,98 @@
+"""The eager worker's further duties: planning a case, drawing its inputs and computing its reference."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from difftest.aten import InvalidCall
+from difftest.inputs import Draw, NotRunnable, draw, draws, validate
+from difftest.oracle import Observation, memory_needed, reference, weaknesses
+from difftest.program import Program
+from difftest.runner.failures import poisons_device, summary
+from difftest.runner.messages import Outcome, Plan, Poisoned, failure
+from difftest.runner.service import BackendRaised, Exhibit, Service
+
+
+class BaselineService(Service):
+    _observed: tuple[Draw, list[Tensor], Observation | None] | None = None
+
+    def problems(self, programs: Sequence[Program]) -> list[str | None]:
+        """For each program, why the installed torch cannot call it."""
+
+        def problem(program: Program) -> str | None:
+            try:
+                validate(program)
+            except InvalidCall as error:
+                return str(error)
+            return None
+
+        return [problem(program) for program in programs]
+
+    def plan(self, program: Program) -> Plan:
+        """Allocates no tensor."""
+        try:
+            prepared = self.prepared(program)
+        except (NotRunnable, InvalidCall) as error:
+            return Plan(refusal=str(error))
+        dense = prepared.dense()
+        facts = {"ran_as": prepared.ran_as(), "scaled": prepared.scaled, "elements": prepared.elements}
+        counts = {profile: len(draws(prepared.program, profile)) for profile in self.settings.values}
+        memory = memory_needed(dense.program, dense.nbytes)
+        plan = Plan(counts, memory, facts | {"budget": self.budget})
+        if self.device == "cuda" and memory > (room := torch.cuda.mem_get_info()[1]):
+            plan.refusal = (
+                f"too large: checking it needs about {memory / 2**30:,.1f} GiB, and the GPU has {room / 2**30:,.1f}"
+            )
+        return plan
+
+    def release(self) -> None:
+        self._observed = None
+        super().release()
+
+    def _drawn(self, program: Program, profile: str, index: int) -> tuple[Draw, list[Tensor]]:
+        runnable = self.prepared(program).program
+        which = draws(runnable, profile)[index]
+        with self.own_work():
+            return which, draw(runnable, self.settings.seed, which)
+
+    def run_eager(self, program: Program, profile: str, index: int) -> Outcome | None:
+        """Run eager on a draw, and keep what it gives for `expect`. Returns only a failure."""
+        prepared = self.prepared(program)
+        self._observed = None
+        which, inputs = self._drawn(program, profile, index)
+        try:
+            self._observed = (which, inputs, self.observe(prepared, inputs))
+        except BackendRaised as raised:
+            self._observed = (which, inputs, None)
+            return self.failed(prepared, raised)
+        return None
+
+    def expect(self, program: Program, profile: str, index: int, path: Path | None) -> Outcome | None:
+        """Compute the draw's reference, and save it for the other backends.
+
+        Returns eager's verdict if eager ran, or a `skipped` one if there is no reference.
+        """
+        prepared = self.prepared(program)
+        which, inputs, seen = self._observed or (*self._drawn(program, profile, index), None)
+        self._observed = None
+        dtypes = [getattr(output, "dtype", torch.float32) for output in seen.outputs] if seen else []
+        try:
+            with self.own_work():
+                expected = reference(prepared.dense().program, inputs, self.device, dtypes)
+        except (RuntimeError, MemoryError) as error:
+            if poisons_device(error):
+                raise Poisoned(summary(error)) from None
+            return failure("skipped", f"no reference: eager cannot run the program in f64: {summary(error)}")
+        exhibit = Exhibit(which, expected, seen)
+        if path is not None:
+            path.unlink(missing_ok=True)  # a backend may still have the last one mapped
+            torch.save(exhibit, path)
+        if seen is None:
+            return None
+        outcome = self.judged(prepared, seen, exhibit)
+        outcome.fields |= dict.fromkeys(("max_abs", "max_rel", "max_ulp"), 0.0)
+        with self.own_work():
+            outcome.weaknesses = frozenset(weaknesses(expected))
+        return outcome

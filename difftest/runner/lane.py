@@ -1,0 +1,177 @@
+"""A lane: one worker for each backend, taking one case at a time through every draw."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from difftest.program import Program
+from difftest.runner.gates import Memory, Quiet
+from difftest.runner.messages import InternalFault, Outcome, Plan, WorkerLost, failure
+from difftest.runner.outcomes import combined, note_agreement, weakness
+from difftest.runner.processes import Worker
+from difftest.runner.settings import EAGER, Settings
+from difftest.store import COMPARED, Result
+
+INTERNAL = "fault of difftest"
+Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
+
+
+@dataclass
+class Lane:
+    workers: dict[str, Worker]
+    """By label, eager first."""
+    settings: Settings
+    device: str
+    exhibit: Path
+    quiet: Quiet
+    memory: Memory
+
+    def call(self, label: str, method: str, *args: Any) -> Any:
+        with self.quiet.working():
+            return self.workers[label].call(method, *args)
+
+    def run(self, case: str, program: Program, done: Collection[tuple[str, str, str]], sink: Sink) -> None:
+        """Give the sink each result of the case that is not `done`, a profile at a time."""
+        _CaseRun(self, case, program, done, sink).run()
+        self.exhibit.unlink(missing_ok=True)
+        for worker in self.workers.values():
+            worker.recycle()
+
+
+def _internal(fault: InternalFault) -> Outcome:
+    outcome = failure("skipped", f"{INTERNAL}: {str(fault).strip().splitlines()[-1]}", kind=INTERNAL)
+    outcome.code = str(fault)
+    return outcome
+
+
+class _CaseRun:
+    def __init__(
+        self, lane: Lane, case: str, program: Program, done: Collection[tuple[str, str, str]], sink: Sink
+    ) -> None:
+        self._lane, self._case, self._program, self._done, self._sink = lane, case, program, done, sink
+        self._ended: dict[str, Outcome] = {}
+        """The backends that can run no more of this case's draws."""
+        self._speed: dict[str, dict[str, Any]] = {}
+        self._plan = Plan()
+
+    def run(self) -> None:
+        lane = self._lane
+        try:
+            self._plan = lane.call(EAGER, "plan", self._program)
+        except InternalFault as fault:
+            self._end_all(_internal(fault))
+        except WorkerLost as lost:
+            self._end_all(failure("skipped", f"torch cannot work out the program's shapes: {lost}"))
+        if self._plan.refusal:
+            self._end_all(failure("skipped", self._plan.refusal))
+        elif self._plan.memory > lane.memory.capacity:
+            need, room = (amount / 2**30 for amount in (self._plan.memory, lane.memory.capacity))
+            size = f"{self._plan.facts['elements']:,} elements"
+            self._end_all(
+                failure("skipped", f"too large: {size} need about {need:,.1f} GiB to check, and {room:,.1f} are free")
+            )
+        with lane.memory.reserve(0 if self._ended else self._plan.memory):
+            for profile in lane.settings.values:
+                wanted = [label for label in lane.workers if (self._case, label, profile) not in self._done]
+                if wanted:
+                    self._profile(profile, wanted)
+            for label in self._speed if lane.device == "cuda" or lane.settings.full_size else ():
+                with contextlib.suppress(WorkerLost):
+                    lane.call(label, "release")
+
+    def _end_all(self, outcome: Outcome) -> None:
+        self._ended = dict.fromkeys(self._lane.workers, outcome) | self._ended
+
+    def _profile(self, profile: str, wanted: list[str]) -> None:
+        lane = self._lane
+        seen: dict[str, list[Outcome]] = {label: [] for label in lane.workers}
+        refusal = None
+        for index in range(self._plan.draws.get(profile, 0)):
+            if all(label in self._ended for label in wanted):
+                break
+            found = self._draw(profile, index, [label for label in wanted if label != EAGER])
+            if isinstance(found, Outcome):
+                refusal = found
+                continue
+            for label, outcome in found.items():
+                seen[label].append(outcome)
+                if outcome.fatal:
+                    self._ended[label] = outcome
+        # A draw that eager rejects is no valid input. The profile is skipped only if it has no other.
+        outcomes = {label: combined(seen[label] or [self._ended.get(label) or refusal]) for label in wanted}  # type: ignore[list-item]
+        self._time(outcomes)
+        settings, weak = lane.settings, weakness(seen[EAGER])
+        common = {"device": lane.device, "dtype": settings.dtype, "seed": settings.seed, "threads": settings.threads}
+        results = []
+        for label, outcome in outcomes.items():
+            fields = common | self._plan.facts | outcome.fields
+            if outcome.verdict in COMPARED:
+                fields |= {"weak": weak, **self._speed.get(label, {})}
+            results.append(Result(self._case, label, profile, outcome.verdict, **fields))
+        self._sink(results, {(self._case, label): outcome.code for label, outcome in outcomes.items() if outcome.code})
+
+    def _draw(self, profile: str, index: int, others: list[str]) -> dict[str, Outcome] | Outcome:
+        """Each backend's outcome, or the reason why this draw tests nothing."""
+        lane = self._lane
+        others = [label for label in others if label not in self._ended]
+        path = lane.exhibit if others else None
+        eager = None if EAGER in self._ended else self._guarded(EAGER, "run_eager", profile, index)
+        if eager is not None and eager.verdict == "skipped":
+            return eager
+        try:
+            judged = lane.call(EAGER, "expect", self._program, profile, index, path)
+        except InternalFault as fault:
+            self._end_all(_internal(fault))
+            return _internal(fault)
+        except WorkerLost as lost:
+            # Eager may have corrupted its process without dying at once. A new one shows whether the reference can run.
+            eager = eager or failure(lost.verdict, str(lost))
+            judged = self._guarded(EAGER, "expect", profile, index, path, rerun=False)
+            if judged is not None:
+                judged = failure("skipped", f"no reference: in f64, {judged.fields['reason']}")
+        if judged is not None and judged.verdict == "skipped":
+            if eager is not None and eager.verdict in ("crash", "timeout"):
+                self._ended[EAGER] = eager
+            return judged
+        outcomes = {label: self._guarded(label, "check", lane.exhibit) for label in others}
+        if eager or judged:
+            outcomes[EAGER] = eager or judged
+        note_agreement(outcomes, {label: worker.spec.name for label, worker in lane.workers.items()})
+        return outcomes
+
+    def _guarded(self, label: str, method: str, *args: Any, rerun: bool = True) -> Any:
+        """The worker's answer, or the outcome of its death. A crash is tried again in a new process."""
+        try:
+            return self._lane.call(label, method, self._program, *args)
+        except InternalFault as fault:
+            return _internal(fault)
+        except WorkerLost as lost:
+            outcome = failure(lost.verdict, str(lost))
+        if rerun and outcome.verdict == "crash":
+            again = self._guarded(label, method, *args, rerun=False)
+            outcome.fields["flaky"] = again is None or again.verdict != "crash"
+        return outcome
+
+    def _time(self, outcomes: dict[str, Outcome]) -> None:
+        lane = self._lane
+        labels = [label for label, o in outcomes.items() if o.verdict in COMPARED and label not in self._speed]
+        self._speed |= {label: {} for label in labels}
+        if not labels or not lane.settings.timing:
+            return
+        eager_works = EAGER not in self._ended and (EAGER not in outcomes or outcomes[EAGER].verdict in COMPARED)
+        with lane.quiet.timing():
+            for label in labels:
+                try:
+                    timed = lane.workers[label].call("time", self._program, eager_works)
+                except InternalFault as fault:
+                    timed = _internal(fault)
+                except WorkerLost as lost:
+                    timed = failure(lost.verdict, str(lost))
+                if timed.verdict == "match":
+                    self._speed[label] = timed.fields
+                else:
+                    outcomes[label] = (
+                        combined([outcomes[label], timed]) if outcomes[label].verdict != "mismatch" else outcomes[label]
+                    )

@@ -1,0 +1,67 @@
+"""What workers and the coordinator tell each other. Nothing here needs torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Hello:
+    """A worker's first answer."""
+
+    device: str = "cpu"
+    hardware: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    """Why the backend cannot run."""
+    not_installed: bool = False
+
+
+@dataclass
+class Plan:
+    """How a case will run."""
+
+    draws: dict[str, int] = field(default_factory=dict)
+    """How many each profile has."""
+    memory: int = 0
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Fields for each of the case's results."""
+    refusal: str | None = None
+
+
+@dataclass
+class Outcome:
+    """One backend on one draw."""
+
+    verdict: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Other fields of the result."""
+    code: str = ""
+    fatal: bool = False
+    """The backend cannot go on to the case's other draws."""
+    weaknesses: frozenset[str] = frozenset()
+
+
+def failure(verdict: str, reason: str, *, fatal: bool = True, **fields: Any) -> Outcome:
+    return Outcome(verdict, {"reason": reason, **fields}, fatal=fatal)
+
+
+class WorkerLost(Exception):
+    """The worker's process is gone. `verdict` is `crash` or `timeout`."""
+
+    def __init__(self, verdict: str, reason: str) -> None:
+        super().__init__(reason)
+        self.verdict = verdict
+
+
+class InternalFault(Exception):
+    """difftest's own code raised. The message is the traceback."""
+
+
+class Poisoned(Exception):
+    """The device can run nothing more in this process."""
+
+
+# What a worker says it is doing. Only the backend's phases count against --timeout.
+BACKEND_PHASES = ("compiling", "running", "being timed")
+OWN_PHASE = "being checked"

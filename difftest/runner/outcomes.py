@@ -1,0 +1,48 @@
+"""From the outcomes of a profile's draws to the fields of its one result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from difftest.runner.messages import Outcome
+from difftest.runner.settings import EAGER
+from difftest.store import COMPARED, VERDICTS
+
+_LARGEST = ("max_abs", "max_rel", "max_ulp", "ref_max_ulp")
+
+
+def combined(outcomes: Sequence[Outcome]) -> Outcome:
+    """The first of the worst outcomes, with the largest figures of them all."""
+    worst = max(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict))
+    fields = {key: value for outcome in outcomes for key, value in outcome.fields.items() if key == "ran_as"}
+    fields |= worst.fields
+    for key in _LARGEST:
+        fields[key] = max((o.fields[key] for o in outcomes if o.fields.get(key) is not None), default=None)
+    if fields.get("draw") == "ordinary":
+        fields["draw"] = None
+    if fields.get("draw"):
+        fields["reason"] = f"with {fields['draw']}, {fields['reason']}"
+    if fields.get("flaky"):
+        fields["reason"] += "; flaky: it did not happen again when rerun"
+    return Outcome(worst.verdict, fields, worst.code)
+
+
+def weakness(eager: Sequence[Outcome]) -> str | None:
+    """What would have passed on every draw."""
+    found = [outcome.weaknesses for outcome in eager if outcome.verdict in COMPARED]
+    kinds = sorted(frozenset.intersection(*found)) if found else []
+    return f"a {' or '.join(kinds)} output would have passed" if kinds else None
+
+
+def note_agreement(outcomes: Mapping[str, Outcome], families: Mapping[str, str]) -> None:
+    """The reference is eager's own kernel, so where independent compilers agree against it, eager is suspected."""
+    groups: dict[str, list[str]] = {}
+    for label, outcome in outcomes.items():
+        if outcome.verdict == "mismatch" and outcome.fields.get("worst"):
+            groups.setdefault(str(outcome.fields["worst"]), []).append(label)
+    eager: Any = outcomes.get(EAGER)
+    for labels in groups.values():
+        if len({families[label] for label in labels}) > 1 and eager is not None and eager.verdict != "mismatch":
+            for label in labels:
+                others = " and ".join(other for other in labels if families[other] != families[label])
+                outcomes[label].fields["suspect"] = EAGER
+                outcomes[label].fields["reason"] += f"; eager is suspected: the same value comes from {others}"

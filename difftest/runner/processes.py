@@ -1,0 +1,234 @@
+"""The coordinator's handles on worker processes."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+
+from difftest.runner import janitor
+from difftest.runner.messages import BACKEND_PHASES, Hello, InternalFault, Poisoned, WorkerLost
+from difftest.runner.settings import BackendSpec, Settings
+
+# For starting a backend, and for difftest's own work on a case.
+_PATIENCE = 1800.0
+# Compilers keep something of every case, so a worker is replaced once it has grown by this much.
+_MOST_GROWTH = 2**30
+_SIGNALS = {number.value: number.name for number in signal.Signals}
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.runner.worker import main; main()"
+
+
+class Stopped(Exception):
+    """The run is ending, and its workers with it."""
+
+
+class Nursery:
+    """Starts workers, each in a process group of its own, and sees that none outlives the run."""
+
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="difftest-"))
+        self.closed = False
+        self._mutex = threading.Lock()
+        command = [sys.executable, "-I", "-S", janitor.__file__, str(self.scratch)]
+        self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+
+    def _tell(self, line: str) -> None:
+        assert self._janitor.stdin is not None
+        print(line, file=self._janitor.stdin, flush=True)
+
+    def spawn(self, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+        with self._mutex:
+            if self.closed:
+                raise Stopped
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+            self._tell(f"+{process.pid}")
+            return process
+
+    def end(self, process: "subprocess.Popen[bytes]") -> None:
+        """Kill the process and whatever it started, such as a C++ compiler."""
+        with self._mutex:
+            if not self.closed:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                self._tell(f"-{process.pid}")
+        process.wait()
+
+    def close(self) -> None:
+        with self._mutex:
+            if not self.closed:
+                self.closed = True
+                self._janitor.communicate()
+
+
+class Worker(Protocol):
+    spec: BackendSpec
+
+    def start(self) -> Hello:
+        """Start the backend, unless it is running."""
+
+    def call(self, method: str, *args: Any) -> Any:
+        """Call a method of the service. Raises `WorkerLost` or `InternalFault`."""
+
+    def recycle(self) -> None:
+        """Between cases, give back memory."""
+
+    def stop(self) -> None: ...
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    threads = str(settings.threads)
+    defaults = {
+        # Spinning threads would take cores from the other workers, and from the other side of a timing.
+        "OMP_WAIT_POLICY": "PASSIVE",
+        # Mapping every megabyte-sized temporary afresh costs more than the arithmetic on it.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    }
+    return (
+        defaults
+        | dict(os.environ)
+        | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
+    )
+
+
+class ProcessWorker:
+    """A backend in its own process, which is started again after it dies."""
+
+    def __init__(self, spec: BackendSpec, settings: Settings, nursery: Nursery) -> None:
+        self.spec = spec
+        self._settings = settings
+        self._nursery = nursery
+        self._process: subprocess.Popen[bytes] | None = None
+        self._hello = Hello()
+        self._settled_size: int | None = None
+
+    def start(self) -> Hello:
+        if self._process is None:
+            ours, theirs = socket.socketpair()
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in stop
+            with theirs:
+                self._process = self._nursery.spawn(
+                    [sys.executable, "-c", _BOOT, json.dumps(sys.path), str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdout=self._log,
+                    stderr=self._log,
+                    env=_environment(self._settings),
+                )
+            self._connection = Connection(ours.detach())
+            self._settled_size = None
+            self._hello = self._request((self.spec, self._settings), "starting")
+        return self._hello
+
+    def call(self, method: str, *args: Any) -> Any:
+        if self._process is not None and self._process.poll() is not None:
+            self.stop()  # it died while idle, which is no fault of the next case
+        if problem := self.start().problem:
+            self.stop()
+            raise WorkerLost("crash", f"the backend could not be started again: {problem}")
+        return self._request((method, args), "being prepared")
+
+    def _request(self, message: Any, phase: str) -> Any:
+        assert self._process is not None
+        logged = os.fstat(self._log.fileno()).st_size
+        try:
+            self._connection.send(message)
+            while True:
+                limit = self._settings.timeout if phase in BACKEND_PHASES else max(self._settings.timeout, _PATIENCE)
+                if not self._wait(limit):
+                    self.stop()
+                    raise WorkerLost("timeout", f"no answer within {limit:g} s while {phase}")
+                kind, payload = self._connection.recv()
+                if kind != "phase":
+                    break
+                phase = payload
+        except (EOFError, OSError):
+            raise self._death(phase, logged) from None
+        if kind == "poisoned":
+            self.stop()
+            raise WorkerLost("crash", f"the CUDA context was lost while {phase}: {payload}")
+        if kind == "fault":
+            raise InternalFault(payload)
+        return payload
+
+    def _wait(self, limit: float) -> bool:
+        assert self._process is not None
+        deadline = time.monotonic() + limit
+        while not self._connection.poll(max(0, min(0.5, deadline - time.monotonic()))):
+            if self._process.poll() is not None:  # a child of the dead worker may hold the socket open
+                raise EOFError
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def _death(self, phase: str, logged: int) -> Exception:
+        assert self._process is not None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        status = self._process.returncode
+        size = os.fstat(self._log.fileno()).st_size
+        said = os.pread(self._log.fileno(), 8192, max(logged, size - 8192)).decode(errors="replace")
+        self.stop()
+        if self._nursery.closed:
+            return Stopped()
+        how = f"exited with status {status}"
+        if status is not None and status < 0:
+            how = f"was killed by {_SIGNALS.get(-status, f'signal {-status}')}"
+            how += " (out of memory, most likely)" if status == -signal.SIGKILL else ""
+        lines = [line.strip() for line in re.split("Fatal Python error", said)[0].splitlines() if line.strip()]
+        return WorkerLost(
+            "crash", f"the process {how} while {phase}" + "".join(f": {line[:300]}" for line in lines[-1:])
+        )
+
+    def recycle(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(psutil.Error):
+                size = psutil.Process(self._process.pid).memory_info().rss
+                self._settled_size = self._settled_size or size
+                if size > self._settled_size + _MOST_GROWTH:
+                    self.stop()
+
+    def stop(self) -> None:
+        if self._process is not None:
+            process, self._process = self._process, None
+            self._nursery.end(process)
+            self._connection.close()
+            self._log.close()
+
+
+class LocalWorker:
+    """A backend in this process, for a debugger. Nothing guards against its crashes and hangs."""
+
+    def __init__(self, spec: BackendSpec, settings: Settings) -> None:
+        self.spec = spec
+        self._settings = settings
+        self._started: tuple[Any, Hello] | None = None
+
+    def start(self) -> Hello:
+        from difftest.runner.worker import open_service
+
+        self._started = self._started or open_service(self.spec, self._settings, lambda _: None)
+        return self._started[1]
+
+    def call(self, method: str, *args: Any) -> Any:
+        assert self._started is not None
+        try:
+            return getattr(self._started[0], method)(*args)
+        except Poisoned as error:
+            raise WorkerLost("crash", f"the CUDA context was lost: {error}") from None
+
+    def recycle(self) -> None:
+        """There is no process to replace."""
+
+    def stop(self) -> None:
+        self._started = None

@@ -1,0 +1,37 @@
+"""What a run was asked to do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+PROFILES = ("normal", "special")
+EAGER = "eager"
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    """`NAME+VARIANT:ARGUMENT`, with its options."""
+
+    name: str
+    variants: tuple[str, ...] = ()
+    argument: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    optional: bool = False
+    """Nobody asked for it by name, so it is left out if its libraries are not installed."""
+
+    @property
+    def label(self) -> str:
+        return "+".join([self.name, *self.variants]) + ("" if self.argument is None else f":{self.argument}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    seed: int = 0
+    dtype: str | None = None
+    values: tuple[str, ...] = PROFILES
+    full_size: bool = False
+    timing: bool = True
+    threads: int = 2
+    timeout: float = 300.0
+    cache: bool = True
+    in_process: bool = False

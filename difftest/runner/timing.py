@@ -1,0 +1,87 @@
+"""Speed relative to eager: one host clock, the two sides interleaved, and an interval for the ratio."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from difftest.inputs import copy_of
+from difftest.runner.protocol import Executable
+
+# Six pairs are the fewest that give the median a 95% interval.
+_FEWEST, _MOST = 6, 200
+_TIGHT = 1.05
+_TIME_CAP = 0.05
+_HEARTBEAT = 0.25
+
+
+class Clock:
+    """Times one call at a time, from inputs that are already on the device to the end of all device work."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        inputs: Sequence[Tensor],
+        writes: bool,
+        synchronise: Callable[[], None],
+        announce: Callable[[str], None],
+    ) -> None:
+        self._executable, self._inputs, self._writes = executable, inputs, writes
+        self._synchronise, self._announce = synchronise, announce
+        self._announced = time.perf_counter()
+        self._load()
+
+    def _load(self) -> None:
+        self._loaded = None
+        self._tensors = [copy_of(tensor) for tensor in self._inputs]
+        self._loaded = self._executable.load(self._tensors)
+
+    def __call__(self) -> float:
+        if self._writes:  # repeating an in-place op would drift toward zeros, subnormals or infinities
+            self._load()
+        if time.perf_counter() - self._announced > _HEARTBEAT:  # --timeout is for one call, not for all of them
+            self._announce("being timed")
+            self._announced = time.perf_counter()
+        self._synchronise()
+        start = time.perf_counter_ns()
+        result = self._executable.run(self._loaded)
+        self._synchronise()
+        elapsed = time.perf_counter_ns() - start
+        del result
+        return max(elapsed, 1) / 1000
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Two order statistics that hold the true median between them with a chance of at least 95%."""
+    ordered, count = sorted(values), len(values)
+    skip, tail = 0, 1
+    while (tail := tail + math.comb(count, skip + 1)) / 2**count <= 0.025:
+        skip += 1
+    return ordered[skip], ordered[-1 - skip]
+
+
+def measure(backend: Clock, eager: Clock | None = None) -> dict[str, float]:
+    """The timing fields of a result. Pairs are taken until the interval is tight, or the time cap is reached."""
+    clocks = [backend] if eager is None else [backend, eager]
+    for clock in clocks:
+        if clock() < 1e5:
+            clock()
+    samples: dict[Clock, list[float]] = {clock: [] for clock in clocks}
+    deadline = time.perf_counter() + _TIME_CAP
+    while True:
+        # Whichever goes second finds warmer caches, so they take turns.
+        for clock in [*clocks, *reversed(clocks)]:
+            samples[clock].append(clock())
+        ratios = [theirs / ours for theirs, ours in zip(samples[clocks[-1]], samples[backend], strict=True)]
+        low, high = median_interval(ratios)
+        is_tight = len(ratios) >= 2 * _FEWEST and high <= low * _TIGHT
+        if len(ratios) >= _FEWEST and (is_tight or len(ratios) >= _MOST or time.perf_counter() > deadline):
+            break
+    fields = {"time_us": statistics.median(samples[backend])}
+    if eager is not None:
+        fields["eager_time_us"] = statistics.median(samples[eager])
+        speedup = fields["eager_time_us"] / fields["time_us"]
+        fields |= {"speedup": speedup, "speedup_low": min(low, speedup), "speedup_high": max(high, speedup)}
+    return fields

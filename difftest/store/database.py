@@ -1,0 +1,175 @@
+"""The SQLite file of a run."""
+
+import fcntl
+import json
+import os
+import sqlite3
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from difftest.errors import UsageError
+from difftest.store.export import RESULTS_FILE, result_line, write_results
+from difftest.store.records import CaseRecord, Result
+
+FORMAT_VERSION = 1
+DATABASE_FILE = "run.sqlite"
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE cases (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE results (case_id TEXT, backend TEXT, profile TEXT, record TEXT NOT NULL,
+                      PRIMARY KEY (case_id, backend, profile));
+CREATE TABLE code (case_id TEXT, backend TEXT, deflated BLOB NOT NULL, PRIMARY KEY (case_id, backend));
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+@dataclass
+class StoredRun:
+    meta: dict[str, Any]
+    """`identity` has all that decides the results. The other keys describe the run."""
+    cases: dict[str, CaseRecord]
+    results: list[Result]
+    code: dict[tuple[str, str], str] = field(default_factory=dict)
+    """Generated code by case and backend, for results that are not `match`."""
+
+    @property
+    def backends(self) -> list[str]:
+        return list(self.meta["identity"]["backends"])
+
+
+def _check_version(connection: sqlite3.Connection, path: Path) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, and this difftest reads up to {FORMAT_VERSION}: upgrade it")
+    return version
+
+
+def _read(connection: sqlite3.Connection) -> StoredRun:
+    meta = {key: json.loads(value) for key, value in connection.execute("SELECT key, value FROM meta")}
+    cases = [CaseRecord(**json.loads(row)) for (row,) in connection.execute("SELECT record FROM cases ORDER BY rowid")]
+    results = [Result(**json.loads(row)) for (row,) in connection.execute("SELECT record FROM results ORDER BY rowid")]
+    rows = connection.execute("SELECT case_id, backend, deflated FROM code")
+    code = {(case, backend): zlib.decompress(deflated).decode() for case, backend, deflated in rows}
+    return StoredRun(meta, {case.id: case for case in cases}, results, code)
+
+
+def read_run(folder: Path) -> StoredRun:
+    path = folder / DATABASE_FILE
+    if not path.is_file():
+        raise UsageError(f"{folder} is not a run's folder: it has no {DATABASE_FILE}")
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
+            _check_version(connection, path)
+            run = _read(connection)
+    except (sqlite3.Error, ValueError, TypeError, zlib.error) as error:
+        raise UsageError(f"{path} cannot be read: {error}") from None
+    if "identity" not in run.meta:
+        raise UsageError(f"{path} holds no run: it was stopped before it began")
+    return run
+
+
+def merge(runs: Sequence[StoredRun]) -> StoredRun:
+    """One run with all their results. The runs must agree on everything but their cases and backends."""
+    first = runs[0].meta["identity"]
+    identity = {**first, "backends": [], "versions": {}}
+    results: dict[tuple[str, str, str], Result] = {}
+    for run in runs:
+        theirs = run.meta["identity"]
+        shared = {name: versions for name, versions in theirs["versions"].items() if name in identity["versions"]}
+        free = {key: first[key] for key in ("backends", "cases", "values", "timing")}
+        found = differences(
+            {**first, "versions": {n: identity["versions"][n] for n in shared}}, {**theirs, **free, "versions": shared}
+        )
+        if found:
+            raise UsageError(f"these runs cannot be merged, because they differ in {'; '.join(found)}")
+        identity["backends"] += [name for name in theirs["backends"] if name not in identity["backends"]]
+        identity["values"] = list(dict.fromkeys([*identity["values"], *theirs["values"]]))
+        identity["versions"] |= theirs["versions"]
+        results |= {result.key: result for result in run.results}
+    cases = {key: case for run in runs for key, case in run.cases.items()}
+    code = {key: text for run in runs for key, text in run.code.items()}
+    return StoredRun({**runs[0].meta, "identity": identity}, cases, list(results.values()), code)
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
+    found = []
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            found += differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            found.append(f"{prefix}{key} ({json.dumps(before)}, then {json.dumps(after)})")
+    return found
+
+
+class RunStore:
+    """A run that is being written. Each result is committed as it arrives, so killing the process loses none."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._mutex = threading.Lock()
+        self._cases: dict[str, CaseRecord] = {}
+        path = folder / DATABASE_FILE
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock = (folder / ".lock").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._db = sqlite3.connect(path, check_same_thread=False)
+            if not _check_version(self._db, path):
+                self._db.executescript(_SCHEMA)
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        except BlockingIOError:
+            raise UsageError(f"another difftest is writing to {folder}") from None
+        except (OSError, sqlite3.Error) as error:
+            raise UsageError(f"cannot write a run to {folder}: {getattr(error, 'strerror', None) or error}") from None
+
+    @staticmethod
+    def check_writable(folder: Path) -> None:
+        """Raise `UsageError` if a run could not be written there, and leave nothing behind."""
+        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise UsageError(f"cannot write a run to {folder}: {nearest}: {error.strerror}") from None
+
+    def begin(self, identity: Mapping[str, Any], about: Mapping[str, Any], cases: Iterable[CaseRecord]) -> list[Result]:
+        """Start the run, or resume it if the folder holds the same one. Returns the results that are there."""
+        stored = _read(self._db)
+        found = differences(stored.meta.get("identity", identity), json.loads(json.dumps(identity)))
+        if "identity" in stored.meta and found:
+            raise UsageError(f"{self.folder} holds a run that differs in {'; '.join(found)}. Give another --out.")
+        self._cases = {case.id: case for case in cases}
+        with self._db:
+            entries = [(key, json.dumps(value)) for key, value in {**about, "identity": identity}.items()]
+            self._db.executemany("INSERT OR IGNORE INTO meta VALUES (?, ?)", entries)
+            records = ((case.id, json.dumps(vars(case))) for case in self._cases.values())
+            self._db.executemany("INSERT OR IGNORE INTO cases VALUES (?, ?)", records)
+        write_results(self.folder, stored.cases, stored.results)
+        return stored.results
+
+    def add(self, results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
+        with self._mutex:
+            with self._db:
+                rows = [(*result.key, json.dumps(vars(result))) for result in results]
+                self._db.executemany("INSERT INTO results VALUES (?, ?, ?, ?)", rows)
+                texts = [(*key, zlib.compress(text.encode(errors="replace"))) for key, text in code.items()]
+                self._db.executemany("INSERT OR REPLACE INTO code VALUES (?, ?, ?)", texts)
+            with (self.folder / RESULTS_FILE).open("a", encoding="utf-8") as export:
+                export.writelines(result_line(self._cases[result.case], result) for result in results)
+
+    def close(self) -> None:
+        with self._mutex:
+            # Without its write-ahead log, the file can be copied alone, and read where nothing can be written.
+            with suppress(sqlite3.OperationalError):
+                self._db.execute("PRAGMA journal_mode = DELETE")
+            self._db.close()
+            self._lock.close()

@@ -1,0 +1,64 @@
+"""What is stored about a case and about a result. Later releases may add fields, with defaults, and remove none."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+# From the best to the worst.
+VERDICTS = ("match", "skipped", "unsupported", "imprecise", "error", "timeout", "crash", "mismatch")
+# The verdicts for which a result was held against the reference.
+COMPARED = ("match", "imprecise", "mismatch")
+
+
+@dataclass
+class CaseRecord:
+    id: str
+    program: str
+    """As recorded, in `.prog` notation."""
+    ops: list[str]
+    name: str | None = None
+    op: str | None = None
+    args: str | None = None
+    models: dict[str, int] = field(default_factory=dict)
+    aliases: list[str] = field(default_factory=list)
+    synthetic: bool = False
+
+
+@dataclass
+class Result:
+    """One case on one backend under one value profile. docs/results.md describes the fields."""
+
+    case: str
+    backend: str
+    values: str
+    verdict: str
+    reason: str | None = None
+    kind: str | None = None
+    draw: str | None = None
+    worst: dict[str, Any] | None = None
+    flaky: bool = False
+    weak: str | None = None
+    suspect: str | None = None
+    device: str = "cpu"
+    dtype: str | None = None
+    seed: int = 0
+    threads: int | None = None
+    ran_as: str | None = None
+    scaled: bool = False
+    budget: int | None = None
+    elements: int | None = None
+    executed_as: str | None = None
+    dense_copies: bool = False
+    max_abs: float | None = None
+    max_rel: float | None = None
+    max_ulp: float | None = None
+    ref_max_ulp: float | None = None
+    compile_s: float | None = None
+    time_us: float | None = None
+    eager_time_us: float | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.case, self.backend, self.values
