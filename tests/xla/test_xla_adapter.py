@@ -146,6 +146,7 @@ def test_executed_as(xla, call, kind):
         ("r = aten.linalg_matrix_exp.default(x)", "no XLA rule for aten.linalg_matrix_exp"),
         ("i = aten.nonzero.default(x); r = aten.neg.default(i)", "shape depends on data"),
         ("r = aten.view.dtype(x, c64)", "does not take boolean or complex"),
+        ("y = aten.view(x, [1, 1, 4]); r = aten.upsample_nearest1d.vec(y, None, [2.2])", "choose different pixels"),
         ("r = aten.view.default(x, [7])", "could not decompose aten.view"),
     ],
 )

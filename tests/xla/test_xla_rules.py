@@ -76,6 +76,7 @@ SPECIAL = [
     "aten.topk.default(T([5], f64, values=[1.0, nan, inf, -2.0, 0.0]), 3)",
     "aten.sgn.default(T([4], f64, values=[nan, -inf, -0.0, 2.0]))",
     "aten.floor_divide.default(T([4], f64, values=[1.0, -1.0, inf, 0.0]), T([4], f64, values=[0.1, inf, 2.0, 0.0]))",
+    "aten.hardtanh_backward.default(T([64], f64), T([64], f64, values=[nan, 0.0, 6.0, 1.0]), 0.0, 6.0)",
     "aten.hardswish_backward.default(T([64], f64), T([64], f64, values=[nan, 3.0, -3.0, inf]))",
     "aten.elu_backward.default(T([64], f64), 1.5, 1, 1, False, T([64], f64, values=[nan, 0.0, -inf, inf]))",
     "aten.nll_loss_backward.default("
@@ -179,3 +180,13 @@ def test_a_second_rule_for_an_op_is_refused():
     with pytest.raises(ValueError, match="two XLA rules"):
         lowers("relu")(lambda site, x: x)
     assert RULES[resolve("aten.relu.default")] is rule
+
+
+def test_core_aten_is_covered(xla_rules):
+    """Composite ops reach the tracer as their parts, and writes as their functional twins."""
+    names = [name.removeprefix("aten::").partition(".") for name in torch._C._dispatch_get_all_op_names()]
+    ops = [resolve(f"aten.{name}.{overload or 'default'}") for name, _, overload in names if "::" not in name]
+    core = [op for op in ops if torch.Tag.core in op.tags and not op._schema.is_mutable]
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    assert len(core) > 180
+    assert [op for op in core if not (xla_rules.translated(op) or op.has_kernel_for_dispatch_key(composite))] == []

@@ -76,8 +76,15 @@ def softmax_backward(site: Site, grad: Array, y: Array, dim: int, *_: object) ->
     return (y * (grad - jnp.sum(grad * y, dim, keepdims=True))).reshape(site.shape)
 
 
-# torch's decompositions of the next four turn a NaN or an infinity into an ordinary gradient, where eager gives NaN.
-# For the first two that is so only in eager's vectorised CPU code; its scalar tail and CUDA pass the gradient on.
+# torch's decompositions of the rest differ from eager where the input is NaN or infinite. For the first three eager
+# differs from itself: on the CPU we follow its vectorised code, while its scalar tail and CUDA pass the gradient on.
+
+
+@lowers("hardtanh_backward")
+def hardtanh_backward(site: Site, grad: Array, x: Array, low: Scalar, high: Scalar) -> Array:
+    x, start, end = site.operand(x), site.unrounded(low), site.unrounded(high)
+    inside = (x > start) & (x < end) if site.on_cpu else ~((x <= start) | (x >= end))
+    return jnp.where(inside, site.operand(grad), 0)
 
 
 @lowers("hardswish_backward")

@@ -26,16 +26,27 @@ def _cubic_weights(t: Any) -> list[Any]:
     return [far(t + 1), near(t), near(1 - t), far(2 - t)]
 
 
-def _nearest(length: int, count: int, scale: float | None, exact: bool) -> np.ndarray:
+def _nearest(length: int, count: int, scale: float | None, exact: bool, double: bool) -> np.ndarray:
+    steps = np.arange(count) + (0.5 if exact else 0)
+
+    def pixels(source: np.ndarray) -> np.ndarray:
+        return np.minimum(source.astype(np.float32).astype(np.int64), length - 1)
+
     # Which pixel is nearest depends on this being f32 arithmetic, as it is in eager.
-    ratio = np.float32(1 / scale) if scale else np.float32(length) / np.float32(count)
-    source = (np.arange(count, dtype=np.float32) + np.float32(0.5 if exact else 0)) * ratio
-    return np.minimum(source.astype(np.int64), length - 1)
+    chosen = pixels(steps * (np.float32(1 / scale) if scale else np.float32(length) / np.float32(count)))
+    # Some of eager's kernels ignore the scale at these two sizes, and some keep it in f64 for f64 images.
+    others = [pixels(steps * length / count)] if count in (length, 2 * length) else []
+    others += [pixels(steps * (1 / scale if scale else length / count))] if double else []
+    if any((other != chosen).any() for other in others):
+        raise Inexpressible("a scale at which eager's own kernels choose different pixels")
+    return chosen
 
 
 def _taps(length: int, count: int, scale: float | None, corners: bool, cubic: bool) -> list[tuple[Any, Any]]:
     """For each neighbour, its index and its weight at each output position."""
     steps = np.arange(count)
+    if length == count > 1 and scale and scale != 1 and not corners:
+        raise Inexpressible("a scale that leaves the size unchanged, which only some of eager's kernels ignore")
     if length == count and not cubic:
         return [(steps, np.ones(count)), (steps, np.zeros(count))]
     if corners:
@@ -54,7 +65,7 @@ def _resize(name: str, x: Array, size: Ints, options: Sequence[Any]) -> Array:
     for dim in reversed(range(2, x.ndim)):
         geometry = (x.shape[dim], size[dim - 2], scales[dim - 2])
         if "nearest" in name:
-            x = jnp.take(x, _nearest(*geometry, "exact" in name), dim, mode="clip")
+            x = jnp.take(x, _nearest(*geometry, "exact" in name, x.dtype == jnp.float64), dim, mode="clip")
             continue
         first, *others = (
             jnp.take(x, index, dim, mode="clip") * cast(along(weight, dim, x.ndim), x.dtype)
