@@ -1,5 +1,6 @@
 """`difftest traces`."""
 
+import gc
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -31,6 +32,7 @@ def traces(
     with collection_paused():
         chosen = select.choose(traces, op, model, case, limit, seed, skip_invalid)
         summary = summarise(chosen.cases)
+        gc.freeze()  # the cases live until the command exits, so no later collection needs to walk them
     for problem in chosen.problems:
         complain(f"left out {problem}")
     if as_json:

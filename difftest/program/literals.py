@@ -60,6 +60,10 @@ _PLAIN_TOKEN = re.compile(_PLAIN)
 _TOKEN = re.compile(
     rf"T\(\[[\d, ]{{0,200}}+\], \w++(?:, stride=\([\d, ]{{0,200}}+\))?\)|\[[-\d, ]{{0,200}}+\]|{_PLAIN}"
 )
+# The usual spellings of those tokens, which need no parser.
+_INTEGERS = r"-?\d{1,18}+(?:, -?\d{1,18}+)*+"
+_PLAIN_SIZES = re.compile(rf"\[{_INTEGERS}\]")
+_PLAIN_TENSOR = re.compile(rf"T\((\[{_INTEGERS}\]), (\w++)(?:, stride=\((\d++, {_INTEGERS})\))?\)")
 _END = ""
 _NOT_AN_ATOM = object()
 
@@ -219,6 +223,11 @@ def _string(token: str) -> str:
 
 @functools.lru_cache(maxsize=2**15)
 def _compound(token: str) -> Any:
+    if _PLAIN_SIZES.fullmatch(token):
+        return tuple(map(int, token[1:-1].split(",")))
+    if (tensor := _PLAIN_TENSOR.fullmatch(token)) and tensor[2] in DTYPES:
+        stride = tensor[3] and _compound(f"[{tensor[3]}]")
+        return _tensor((_compound(tensor[1]), CONSTANTS[tensor[2]], stride), {})
     return Reader(token, _PLAIN_TOKEN).value()
 
 
