@@ -8,7 +8,9 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
+import torch
 from torch._ops import OpOverload
 
 _EXPORTER = "torch.onnx._internal.exporter"
@@ -47,6 +49,16 @@ def _memoised(path: tuple[str, ...]) -> Callable[..., Any] | None:
     return lookup
 
 
+class _Unchecked:
+    """Stands in for `Callable` in annotations that torch evaluates some 10,000 times in every export."""
+
+    def __getitem__(self, parameters: object) -> None:
+        return None
+
+    def __instancecheck__(self, value: object) -> bool:
+        return callable(value)
+
+
 @contextlib.contextmanager
 def reused_tables() -> Iterator[None]:
     """Inside, the exporter builds each table once per process. Outside, torch is as it was."""
@@ -56,6 +68,8 @@ def reused_tables() -> Iterator[None]:
                 owner, name = _owner(path), path[-1]
                 stack.callback(setattr, owner, name, vars(owner)[name])
                 setattr(owner, name, staticmethod(lookup) if isinstance(owner, type) else lookup)
+        if hasattr(torch._ops, "Callable"):
+            stack.enter_context(mock.patch.object(torch._ops, "Callable", _Unchecked()))
         yield
 
 

@@ -53,7 +53,7 @@ class Shapes:
         args, kwargs = arguments(call, self.names, META)
         try:
             # Where a shape depends on values, this gives the largest that it can be.
-            with fx_config.patch(meta_nonzero_assume_all_nonzero=True):
+            with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
                 result = op(*args, **kwargs)
         except Exception:  # meta kernels raise many types; eager has the last word on validity
             result, self.complete = None, False

@@ -17,7 +17,7 @@ def validate_call(call: Call) -> None:
     for name, parameter in parameters(op).items():
         value = given[name]
         is_default = parameter.has_default_value() and value == parameter.default_value
-        if not is_default and not _fits(value, parameter.real_type, parameter.N):
+        if not is_default and not _fits(value, parameter.real_type, getattr(parameter, "N", None)):
             shown = "a tensor" if isinstance(value, Ref) else format_value(value, lambda _: "T(...)")[:60]
             raise InvalidCall(f"{op}: the argument {name!r} must be {parameter.real_type}, not {shown}")
     if isinstance(call.target, tuple) and call.target:

@@ -60,7 +60,7 @@ class Display:
 def print_summary(run: StoredRun) -> None:
     summaries = by_backend(run)
     shown = [v for v in VERDICTS if v in ("match", "mismatch") or any(s.verdicts[v] for s in summaries.values())]
-    rows = [
+    rows: list[list[str | Text]] = [
         [
             name,
             *(Text(f"{s.verdicts[v]:,}", STYLES[v] if s.verdicts[v] else "dim") for v in shown),

@@ -80,7 +80,7 @@ def choose(
     problems = loaded.problems + [Problem(case.origin, cause) for case, cause in checked if cause]
     valid = [case for case, cause in checked if not cause]
     if problems and (not skip_invalid or not valid):
-        count = "a row is bad" if len(problems) == 1 else f"{len(problems):,} rows are bad"
+        count = f"the traces have {len(problems):,} problem{'s' * (len(problems) > 1)}"
         advice = ["Mend them, or give --skip-invalid to go on without them."] if valid else []
         raise UsageError("\n".join([f"{count}:", *(f"  {problem}" for problem in problems), *advice]))
     return Chosen(select(valid, ops=ops or (), models=models or (), ids=ids or (), limit=limit, seed=seed), problems)

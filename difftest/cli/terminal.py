@@ -56,4 +56,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], nu
         table.add_column(header, justify="right" if numeric and position else "left", overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    console().print(table)
+    output = console()
+    with output.capture() as captured:
+        output.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)

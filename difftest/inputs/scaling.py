@@ -9,8 +9,8 @@ from difftest.program import Program
 # Below this, compilers stop choosing the parallel and long-reduction code that real sizes get.
 BUDGET = 2**18
 _VECTOR = 16
-# The rounds, as (may reduced axes shrink, the smallest new size). Every axis stays a vector wide while that is enough.
-_ROUNDS = ((False, _VECTOR), (False, 2), (True, _VECTOR), (True, 2))
+# The rounds, as (may reduced axes shrink, the smallest new size). No axis gets short while another is still long.
+_ROUNDS = ((False, 1024), (False, _VECTOR), (False, 2), (True, 1024), (True, _VECTOR), (True, 2))
 
 
 def _sides(program: Program, shapes: Shapes) -> tuple[int, int]:

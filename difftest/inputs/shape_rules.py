@@ -82,7 +82,12 @@ def _convolution(a: Arguments, s: Sizer) -> Plan:
     first = groups * s(a.weight.shape[0] // a.groups, "first", least=4, reduced=a.transposed)
     second = s(a.weight.shape[1], "second", least=4, reduced=not a.transposed)
     inputs, outputs = (first, groups * second) if a.transposed else (groups * second, first)
-    plan = {"input": [batch, inputs, *spatial], "weight": [first, second, *kernel], "bias": [outputs], "groups": groups}
+    plan: Plan = {
+        "input": [batch, inputs, *spatial],
+        "weight": [first, second, *kernel],
+        "bias": [outputs],
+        "groups": groups,
+    }
     if hasattr(a, "grad_output"):
         source, weight = (torch.empty(plan[name], device="meta") for name in ("input", "weight"))
         settings = (a.stride, a.padding, a.dilation, a.transposed, a.output_padding, groups)

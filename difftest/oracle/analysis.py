@@ -65,7 +65,7 @@ class Analysis(TorchDispatchMode):
         """Call the operator, and record the bounds of whatever it returns or writes."""
         if op.namespace == "prims":
             with self:
-                return op.impl_aten(*args, **kwargs)
+                return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
         if (op.is_view or torch.Tag.inplace_view in op.tags) and not op._can_decompose():
             return op(*args, **kwargs)
         arguments = bind(op, args, kwargs)

@@ -47,12 +47,20 @@ class Unordered:
 
 
 @dataclass
+class Statistics:
+    """The tensor may also be f32."""
+
+
+TensorRule = Positions | Distribution | Unordered | Statistics
+
+
+@dataclass
 class Expected:
     value: Tensor
     bound: Tensor | None
     """See `difftest.oracle.errors`. None is 0 everywhere."""
     dtype: torch.dtype
-    rule: Positions | Distribution | Unordered | None = None
+    rule: TensorRule | None = None
 
 
 @dataclass

@@ -50,6 +50,12 @@ NOT_UNIQUE = Latitude(
     "A factorisation is unique only up to signs, phases and order.",
     "Shape and dtype.",
 )
+STATISTICS = Latitude(
+    "saved-statistics",
+    "native_layer_norm native_batch_norm _native_batch_norm_legit native_group_norm",
+    "For a 16-bit input, eager itself saves the mean and inverse deviation in 16 bits on the CPU and in f32 on CUDA.",
+    "Either dtype, with the values compared in eager's.",
+)
 ATOMICS = Latitude(
     "atomics",
     "",
@@ -82,6 +88,7 @@ RULES = (
     TIES,
     FIRST_OF_TIES,
     NOT_UNIQUE,
+    STATISTICS,
     ATOMICS,
     SIGNED_ZERO,
     UNDEFINED,

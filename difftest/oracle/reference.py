@@ -143,7 +143,7 @@ def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int,
     if whole is None:
         shape = list(part.value.shape)
         shape[dim] = length
-        whole = Expected(part.value.new_empty(shape), None, part.dtype)
+        whole = Expected(part.value.new_empty(shape), None, part.dtype, part.rule)
     width = part.value.shape[dim]
     whole.value.narrow(dim, start, width).copy_(part.value)
     if part.bound is not None:

@@ -9,7 +9,7 @@ from difftest.aten import flatten
 from difftest.aten.shapes import Step
 from difftest.aten.tables import Arguments, Table, base_name
 from difftest.oracle.elementwise import is_elementwise
-from difftest.oracle.latitude import latitude
+from difftest.oracle.latitude import STATISTICS, latitude
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,11 @@ def cut_of(step: Step) -> Cut | None:
     rule = _broadcast if is_elementwise(step.op) or base_name(step.op) == "copy" else _cuts.get(step.op)
     results = [leaf for leaf in flatten(step.result) if isinstance(leaf, Tensor)]
     shares_operand = len(set(step.call.uses)) < len(step.call.uses)
-    if rule is None or not results or shares_operand or latitude(step.op, vars(step.arguments)):
+    if (
+        rule is None
+        or not results
+        or shares_operand
+        or latitude(step.op, vars(step.arguments)) not in (None, STATISTICS)
+    ):
         return None
     return rule(step.arguments, results)

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from difftest.aten import SHORT_NAMES
 from difftest.inputs.tensors import storage_of
 from difftest.oracle.elements import same_bits
-from difftest.oracle.expected import Observation, Reference
+from difftest.oracle.expected import Observation, Reference, Statistics
 
 
-def _dtype(tensor_dtype: object) -> str:
-    return SHORT_NAMES.get(tensor_dtype, str(tensor_dtype))  # type: ignore[call-overload, no-any-return]
+def _dtype(dtype: torch.dtype) -> str:
+    return SHORT_NAMES.get(dtype, str(dtype))
 
 
 def form_problems(seen: Observation, reference: Reference) -> Iterator[str]:
@@ -24,7 +25,7 @@ def form_problems(seen: Observation, reference: Reference) -> Iterator[str]:
             yield f"output {n} is {type(got).__name__}, not a tensor"
         elif got.shape != expected.value.shape:
             yield f"output {n} has the shape {list(got.shape)}, not {list(expected.value.shape)}"
-        elif got.dtype != expected.dtype:
+        elif got.dtype != expected.dtype and not (isinstance(expected.rule, Statistics) and got.dtype == torch.float32):
             yield f"output {n} has the dtype {_dtype(got.dtype)}, not {_dtype(expected.dtype)}"
 
 

@@ -13,7 +13,7 @@ from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.diagnosis import Diagnosis, diagnose, uniform_scale
 from difftest.oracle.elements import Block, blocks, chunks, divergence, largest_finite, passes, same_bits
-from difftest.oracle.expected import Distribution, Expected, Observation, Positions, Reference, Unordered
+from difftest.oracle.expected import Distribution, Expected, Observation, Positions, Reference, Statistics, Unordered
 from difftest.oracle.positions import accept_ties, sample_problem
 from difftest.oracle.reference import reference as compute_reference
 
@@ -48,10 +48,10 @@ class Pair:
 
 def pairs(seen: Observation, reference: Reference, eager: Observation | None = None) -> Iterator[Pair]:
     for n, (got, expected) in enumerate(zip(seen.outputs, reference.outputs, strict=True)):
-        yield _lined_up(Pair(f"output {n}", got, expected, eager and eager.outputs[n]))
+        yield _lined_up(Pair(f"output {n}", got, expected, eager.outputs[n] if eager else None))
     for n, expected in reference.written.items():
         got, before = seen.inputs[n], reference.inputs[n]
-        theirs = eager and structure.as_declared(eager.inputs[n], before)
+        theirs = structure.as_declared(eager.inputs[n], before) if eager else None
         yield _lined_up(
             Pair(f"the input {reference.program.inputs[n][0]}", structure.as_declared(got, before), expected, theirs)
         )
@@ -66,6 +66,8 @@ def _lined_up(pair: Pair) -> Pair:
         return Pair(
             pair.label, pair.got, replace(expected, value=accept_ties(rule, got, expected.value).to(device)), eager
         )
+    if isinstance(rule, Statistics):
+        return replace(pair, got=pair.got.to(expected.dtype))
     if isinstance(rule, Unordered):
         value, order = expected.value.sort(rule.dim)
         bound = None if expected.bound is None else expected.bound.gather(rule.dim, order)
@@ -133,6 +135,8 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
 
     careless = under(Arithmetic.CARELESS)
     if all_pass(careless):
+        if all(pair.expected.dtype == torch.float16 for pair in sound):  # too coarse to tell these causes apart
+            return _described(figures, "imprecise", sound, f"{Arithmetic.NARROW.value}, or a less accurate algorithm")
         cause = Arithmetic.FLUSHING if all_pass(under(Arithmetic.FLUSHING)) else Arithmetic.CARELESS
         return _described(figures, "imprecise", sound, cause.value)
     failing = [n for n, pair in enumerate(careless) if not passes(pair.got, pair.expected)]
@@ -197,8 +201,8 @@ def _described(figures: Judgement, verdict: str, candidates: list[Pair], cause: 
 
 
 def _kind(diagnosis: Diagnosis, cause: str | None) -> str | None:
-    if cause == Arithmetic.NARROW.value and diagnosis.kind in ("overflow", "spurious NaN"):
-        return "overflow, in a narrow intermediate"
-    if cause == Arithmetic.NARROW.value and diagnosis.kind == "flushed subnormals":
-        return diagnosis.kind
-    return cause or diagnosis.kind
+    if cause in (None, Arithmetic.FLUSHING.value):
+        return cause or diagnosis.kind
+    if diagnosis.kind in ("overflow", "spurious NaN"):
+        return "overflow, in an intermediate"
+    return diagnosis.kind if diagnosis.kind == "flushed subnormals" else cause

@@ -21,7 +21,7 @@ from difftest.oracle.analysis import Analysis
 from difftest.oracle.arithmetic import Arithmetic, Precision, all_finite, compared_as, precision, ulp, widened
 from difftest.oracle.elementwise import is_elementwise
 from difftest.oracle.errors import NOT_FINITE, OPEN, Ledger, distance, flushing, open_on_overflow, plus, rounding
-from difftest.oracle.expected import Distribution, Expected, Positions, Reference, Unordered
+from difftest.oracle.expected import Expected, Positions, Reference, Statistics, TensorRule, Unordered
 from difftest.oracle.positions import distribution, positions, unsure
 from difftest.program import Program
 
@@ -52,7 +52,7 @@ class WidenedRun:
         self._program, self._shapes, self._arithmetic, self._named = program, shapes, arithmetic, dtypes
         self._ledger = Ledger()
         self._stored_as = WeakIdKeyDictionary()
-        self._rules: list[tuple[Tensor, int, Positions | Distribution | Unordered]] = []
+        self._rules: list[tuple[Tensor, int, TensorRule]] = []
         self._input_storages: list[int] = []
         self._written: set[int] = set()
 
@@ -109,11 +109,16 @@ class WidenedRun:
         alternative = None
         if is_elementwise(op):
             rounded = self._in_common_dtype(op, args, kwargs, declared[0])
-            if rounded is not None and base_name(op) in _COMPARISONS:
+            if rounded is not None and base_name(op) in _COMPARISONS and len(operands) == 1:
                 args, kwargs = rounded
             elif rounded is not None:
                 alternative = op(*tree_map(self._own_copy, rounded[0]), **rounded[1])
         limits = precision(self._arithmetic, narrowest)
+        if limits.careless and "_norm" in base_name(op):
+            # A formula that multiplies its operands before it normalises them overflows much earlier.
+            root = torch.finfo(torch.promote_types(narrowest, torch.float32)).max ** 0.5 / 4
+            for tensor in operands:
+                self._ledger.set(tensor, open_on_overflow(tensor, self._ledger.get(tensor), root))
         result, bounds = self._analysed(op, args, kwargs, limits)
         targets = _tensors([arguments[name] for name in written(op, arguments)])
         self._written |= {tensor.untyped_storage().data_ptr() for tensor in targets}
@@ -178,7 +183,7 @@ class WidenedRun:
     ) -> tuple[list[Any], dict[str, Any]] | None:
         """The arguments rounded to the dtype in which the call computes, if that changes any.
 
-        A comparison must round so, or eq(x, 0.1) would never hold. In arithmetic, some kernels do.
+        Comparing with a number must round it so, or eq(x, 0.1) would never hold. Elsewhere a kernel may skip the cast.
         """
         numbers = [value for value in args if isinstance(value, Tensor | int | float)]
         stand_ins = [
@@ -223,6 +228,8 @@ class WidenedRun:
         rule = latitude.latitude(op, arguments)
         if rule is latitude.RANDOM:
             self._rules += [(t, t._version, distribution(op, arguments)) for t in results]
+        elif rule is latitude.STATISTICS:
+            self._rules += [(t, t._version, Statistics()) for t in results[1:] if self._dtype(t).itemsize == 2]
         elif rule in (latitude.TIES, latitude.FIRST_OF_TIES) and results[-1].numel():
             indices = results[-1]
             bound = Analysis(self._ledger, precision(self._arithmetic, torch.float32), ()).operand_bound(

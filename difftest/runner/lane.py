@@ -106,7 +106,7 @@ class _CaseRun:
         common = {"device": lane.device, "dtype": settings.dtype, "seed": settings.seed, "threads": settings.threads}
         results = []
         for label, outcome in outcomes.items():
-            fields = common | self._plan.facts | outcome.fields
+            fields: dict[str, Any] = common | self._plan.facts | outcome.fields
             if outcome.verdict in COMPARED:
                 fields |= {"weak": weak, **self._speed.get(label, {})}
             results.append(Result(self._case, label, profile, outcome.verdict, **fields))

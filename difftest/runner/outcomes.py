@@ -1,7 +1,6 @@
 """From the outcomes of a profile's draws to the fields of its one result."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from difftest.runner.messages import Outcome
 from difftest.runner.settings import EAGER
@@ -34,14 +33,16 @@ def weakness(eager: Sequence[Outcome]) -> str | None:
 
 
 def note_agreement(outcomes: Mapping[str, Outcome], families: Mapping[str, str]) -> None:
-    """The reference is eager's own kernel, so where independent compilers agree against it, eager is suspected."""
+    """The reference is eager's own kernel. If independent compilers agree against it, and none with it, suspect it."""
+    verdicts = {label: outcome.verdict for label, outcome in outcomes.items()}
+    if verdicts.pop(EAGER, None) == "mismatch" or {"match", "imprecise"} & set(verdicts.values()):
+        return
     groups: dict[str, list[str]] = {}
     for label, outcome in outcomes.items():
         if outcome.verdict == "mismatch" and outcome.fields.get("worst"):
             groups.setdefault(str(outcome.fields["worst"]), []).append(label)
-    eager: Any = outcomes.get(EAGER)
     for labels in groups.values():
-        if len({families[label] for label in labels}) > 1 and eager is not None and eager.verdict != "mismatch":
+        if len({families[label] for label in labels}) > 1:
             for label in labels:
                 others = " and ".join(other for other in labels if families[other] != families[label])
                 outcomes[label].fields["suspect"] = EAGER

@@ -1,5 +1,6 @@
 """What a worker does for one backend: compile a case, run it on each draw, judge it and time it."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -76,6 +77,8 @@ class Service:
 
     def release(self) -> None:
         self._text = self._executable = self._compile_s = None
+        if self.budget is None:
+            gc.collect()
         if self.device == "cuda":
             torch.cuda.empty_cache()
 

@@ -71,10 +71,11 @@ def measure(backend: Clock, eager: Clock | None = None) -> dict[str, float]:
     samples: dict[Clock, list[float]] = {clock: [] for clock in clocks}
     deadline = time.perf_counter() + _TIME_CAP
     while True:
-        # Whichever goes second finds warmer caches, so they take turns.
+        # Whichever goes first finds colder caches, so they take turns.
+        clocks.reverse()
         for clock in [*clocks, *reversed(clocks)]:
             samples[clock].append(clock())
-        ratios = [theirs / ours for theirs, ours in zip(samples[clocks[-1]], samples[backend], strict=True)]
+        ratios = [theirs / ours for theirs, ours in zip(samples[eager or backend], samples[backend], strict=True)]
         low, high = median_interval(ratios)
         is_tight = len(ratios) >= 2 * _FEWEST and high <= low * _TIGHT
         if len(ratios) >= _FEWEST and (is_tight or len(ratios) >= _MOST or time.perf_counter() > deadline):

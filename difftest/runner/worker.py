@@ -1,6 +1,7 @@
 """A worker process: it starts one backend, then answers the coordinator's calls."""
 
 import faulthandler
+import gc
 import logging
 import os
 import platform
@@ -100,7 +101,11 @@ def main() -> None:
     connection = Connection(int(sys.argv[2]))
     os.set_inheritable(connection.fileno(), False)
     try:
-        service, hello = open_service(*connection.recv(), lambda phase: connection.send(("phase", phase)))
+        spec, settings = connection.recv()
+        service, hello = open_service(spec, settings, lambda phase: connection.send(("phase", phase)))
+        # The libraries' millions of objects would otherwise be scanned again and again.
+        gc.freeze()
+        gc.set_threshold(20_000)
         connection.send(("answer", hello))
         while True:
             method, args = connection.recv()
