@@ -46,6 +46,7 @@ class Analysis(TorchDispatchMode):
         self.precision = precision
         self.exact_storages = exact_storages
         self.depth = 0
+        self.has_sums = False
         self.rewritten = False
         """Whether the result came from a formula, and not from the operator's own kernel."""
 
@@ -82,6 +83,7 @@ class Analysis(TorchDispatchMode):
             self.ledger.set(targets[0], self.ledger.get(result))
             return targets[0]
         formula, rule = FORMULAS.get(op), _rule(op)
+        self.has_sums |= sums.RULES.get(op) is not None
         if formula is not None:
             with self._inside():
                 result = formula(self, op, arguments)

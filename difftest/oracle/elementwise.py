@@ -1,5 +1,6 @@
 """Bounds for operators that map, move or select elements: evaluate them at the ends of their operands' bounds."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -134,6 +135,10 @@ def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: 
         return None
     relative = precision.unit * precision.roundings[2 if is_function else 1 if name in _QUOTIENTS else 0]
     absolute = precision.smallest
+    factor = getattr(operation.arguments, "other", None)
+    if name in ("mul", "div") and isinstance(factor, int | float) and factor and math.isfinite(factor):
+        # A factor such as 1 / N can be subnormal, and so keep few digits.
+        relative += min(1.0, precision.smallest * (abs(factor) if name == "div" else 1 / abs(factor)))
     if name.startswith(_ILL_CONDITIONED) or (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
         absolute += 16 * precision.fine_unit
     bound = rounding(result, relative * (4 if is_complex else 1), absolute)

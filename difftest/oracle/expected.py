@@ -71,3 +71,4 @@ class Reference:
     outputs: list[Expected]
     written: dict[int, Expected] = field(default_factory=dict)
     """The final contents of the inputs that the program writes to, by position."""
+    has_sums: bool = True

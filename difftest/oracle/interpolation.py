@@ -8,9 +8,12 @@ from torch import Tensor
 from difftest.aten.tables import Table
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.errors import NOT_FINITE, OPEN
+from difftest.oracle.opaque import perturbed
 from difftest.oracle.operation import Operation, Rule
 
 RULES: Table[Rule] = Table()
+# Their formulas index by rounded coordinates, which would leave every element open.
+RULES("grid_sampler_2d grid_sampler_3d")(perturbed)
 
 
 def _nearby(sizes: Tensor, reach: int) -> Tensor:

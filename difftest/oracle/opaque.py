@@ -10,7 +10,7 @@ from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.errors import NOT_FINITE, OPEN, distance, rounding
 from difftest.oracle.operation import Operation
 
-_TRIALS = 2
+_TRIALS = 3
 # A few random directions understate the worst one.
 _MARGIN = 4
 
@@ -29,7 +29,8 @@ def perturbed(operation: Operation) -> Sequence[Tensor | None]:
         steps = {}
         for key, tensor in data.items():
             direction = torch.rand(tensor.shape, generator=random, dtype=torch.float64).to(tensor.device) - 0.5
-            size = tensor.abs().nan_to_num_(0.0, 0.0) * own + operation.bounds.get(key, 0.0)
+            # A grid's coordinates are rounded after they are shifted by 1.
+            size = (tensor.abs().nan_to_num_(0.0, 0.0) + (key[0] == "grid")) * own + operation.bounds.get(key, 0.0)
             steps[key] = size * (direction + direction.sign() / 2)
         for sign in (1, -1):
             try:
@@ -44,9 +45,16 @@ def perturbed(operation: Operation) -> Sequence[Tensor | None]:
     for bound, result in zip(bounds, operation.results, strict=True):
         if is_inexact(result.dtype) and result.numel():
             # Such kernels are accurate relative to the whole result, not to each element.
-            typical = result.abs().nan_to_num_(0.0, 0.0).square_().mean().sqrt()
+            size = result.abs().nan_to_num_(0.0, 0.0)
+            typical = (
+                4 * size.max()
+                if precision.careless and precision.unit == precision.fine_unit
+                else size.square_().mean().sqrt()
+            )
             bound += (
-                rounding(result, relative, precision.smallest) + 2 * relative * typical + (OPEN if may_overflow else 0)
+                rounding(result, relative, precision.smallest + precision.flush_below)
+                + 2 * relative * typical
+                + (OPEN if may_overflow else 0)
             )
             bound.masked_fill_(~result.isfinite() & (bound < OPEN), NOT_FINITE)
     return bounds

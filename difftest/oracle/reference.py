@@ -123,7 +123,7 @@ def _in_slices(
         for n, expected in found.written.items():
             is_result = len(call.names) == 1 and program.outputs == call.names
             changed[n] = outputs[0] if is_result else _joined(changed.get(n), expected, input_dims[n], start, length, 1)
-    return Reference(program, list(inputs), list(outputs.values()), changed)
+    return Reference(program, list(inputs), list(outputs.values()), changed, found.has_sums)
 
 
 def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int, length: int, count: int) -> Expected:

@@ -168,5 +168,8 @@ def _index_put(operation: Operation) -> Sequence[Tensor | None]:
 
 @RULES("_embedding_bag _embedding_bag_forward_only _embedding_bag_per_sample_weights_backward")
 def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
-    is_max = operation.arguments.mode == 2
-    return elementwise.moved(operation) if is_max else _counted(operation)
+    a = operation.arguments
+    if a.mode == 1:
+        longest = torch.diff(a.offsets, append=a.offsets.new_tensor([len(a.indices)])).max() if len(a.offsets) else 1
+        return _Sum(lambda *_: int(longest), averages=True)(operation)
+    return elementwise.moved(operation) if a.mode == 2 else _counted(operation)

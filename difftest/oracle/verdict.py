@@ -18,9 +18,11 @@ from difftest.oracle.positions import accept_ties, sample_problem
 from difftest.oracle.reference import reference as compute_reference
 
 SEVERITY = ("match", "imprecise", "mismatch")
-# The largest uniform scale that rounding a shared factor in the next narrower arithmetic can explain. f32 has no such
-# excuse, since TF32 rounds each operand on its own.
-_ROUNDED_SCALE = {torch.float16: 2**-9, torch.bfloat16: 2**-6, torch.float32: 0.0, torch.float64: 2**-22}
+# A sloppy sum is allowed large errors, but they do not line up as one factor. These are the largest factors, less 1,
+# that rounding a shared divisor explains.
+_SUMMED_SCALE = {torch.float16: 2**-8, torch.bfloat16: 2**-6, torch.float32: 2**-8, torch.float64: 2**-22}
+# TF32 rounds each operand on its own, so narrow arithmetic explains no uniform scale of an f32 result.
+_NARROW_SCALE = {torch.float32: 0.0}
 
 
 @dataclass
@@ -134,6 +136,10 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
         return all(passes(pair.got, pair.expected) for pair in candidates)
 
     careless = under(Arithmetic.CARELESS)
+    if reference.has_sums and any(
+        _is_scaled(pair, _SUMMED_SCALE) for pair in sound if not passes(pair.got, pair.expected)
+    ):
+        return _described(figures, "mismatch", sound)
     if all_pass(careless):
         if all(pair.expected.dtype == torch.float16 for pair in sound):  # too coarse to tell these causes apart
             return _described(figures, "imprecise", sound, f"{Arithmetic.NARROW.value}, or a less accurate algorithm")
@@ -153,6 +159,11 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
     return _described(figures, "mismatch", [(narrow if 100 * few.count < many.count else careless)[worst]])
 
 
+def _is_scaled(pair: Pair, limits: dict[torch.dtype, float]) -> bool:
+    factor = uniform_scale(pair.got, pair.expected) if pair.expected.dtype in limits else None
+    return factor is not None and abs(factor - 1) > limits[pair.expected.dtype]
+
+
 def _is_bfloat(got: Tensor) -> bool:
     if got.dtype not in (torch.float16, torch.float32, torch.float64):
         return False
@@ -167,9 +178,16 @@ def _looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
     got, dtype = sound.got, careless.dtype
     if not is_inexact(dtype) or narrow.bound is None:
         return True
-    factor = uniform_scale(got, sound.expected)
-    if factor is not None and abs(factor - 1) > _ROUNDED_SCALE[dtype]:
+    if _is_scaled(sound, _NARROW_SCALE):
         return False
+
+    # Rounding errors are graded: some elements are off by more than a sound backend's, yet not by much.
+    wrong = nearly = 0
+    for block in blocks(got, sound.expected):
+        wrong += int(block.wrong.sum())
+        nearly += int((~block.wrong & (block.error > block.allowance - block.spacing) & (block.error > 0)).sum())
+    if 10 * nearly >= wrong:
+        return True
 
     # Narrow arithmetic also leaves its mark on the other elements that are as much at risk as the wrong ones.
     def risks() -> Iterator[tuple[Block, Tensor]]:

@@ -55,6 +55,7 @@ class WidenedRun:
         self._rules: list[tuple[Tensor, int, TensorRule]] = []
         self._input_storages: list[int] = []
         self._written: set[int] = set()
+        self._has_sums = False
 
     def run(self, inputs: Sequence[Tensor], device: torch.device) -> Reference:
         wide = [copy_of(tensor, device, widened(tensor.dtype)) for tensor in inputs]
@@ -72,6 +73,7 @@ class WidenedRun:
             list(inputs),
             [self._expected(tensor) for tensor in outputs],
             {n: self._expected(view) for n, view in changed.items()},
+            self._has_sums,
         )
 
     def _dtype(self, tensor: Tensor) -> torch.dtype:
@@ -157,6 +159,7 @@ class WidenedRun:
         except Exception:
             op(*args, **kwargs)  # an invalid call raises here, in the kernel's own words
             modelled = analysis.apply_opaque(op, trial_args, trial_kwargs)
+        self._has_sums |= analysis.has_sums
         result = op(*args, **kwargs) if analysis.rewritten or targets else modelled
         operands = {tensor.untyped_storage().data_ptr() for tensor in _tensors(list(arguments.values()))}
         pairs = [(target, copies[id(target)]) for target in targets] + [
