@@ -7,7 +7,7 @@ import torch
 
 from difftest.aten import SHORT_NAMES, with_arguments
 from difftest.aten.tables import Arguments, Table
-from difftest.inputs.editing import Editor, Rewrite, rewrite
+from difftest.inputs.editing import Editor, Rewrite, recorded, rewrite
 from difftest.program import Call, Program, Ref, Symbol
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -43,6 +43,8 @@ def adapt(program: Program, device: str, notes: list[str]) -> Program:
     for call in program.calls:
         if device == "cpu" and "cudnn_" in call.op:
             raise NotRunnable(f"{call.op} needs CUDA: it has only a cuDNN kernel")
+        if call.op == "aten._cudnn_rnn_backward.default" and recorded(call).reserve.name in dict(program.inputs):
+            raise NotRunnable("no valid input: the reserve has cuDNN's private layout, so only a forward call can fill it")
     return rewrite(program, _on_cpu if device == "cpu" else _on_cuda, notes)
 
 

@@ -44,6 +44,8 @@ def perturbed(operation: Operation) -> Sequence[Tensor | None]:
     may_overflow = any(4 * size.sum() > precision.largest and size.max() > precision.largest / 16 for size in sizes)
     for bound, result in zip(bounds, operation.results, strict=True):
         if is_inexact(result.dtype) and result.numel():
+            # For some elements the random directions all happen to be harmless.
+            bound += bound.nan_to_num(0.0, 0.0).median()
             # Such kernels are accurate relative to the whole result, not to each element.
             size = result.abs().nan_to_num_(0.0, 0.0)
             typical = (

@@ -181,12 +181,12 @@ def _looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
     if _is_scaled(sound, _NARROW_SCALE):
         return False
 
-    # Rounding errors are graded: some elements are off by more than a sound backend's, yet not by much.
+    # Rounding errors are widespread, or else graded: some elements are only just worse than a sound backend's.
     wrong = nearly = 0
     for block in blocks(got, sound.expected):
         wrong += int(block.wrong.sum())
         nearly += int((~block.wrong & (block.error > block.allowance - block.spacing) & (block.error > 0)).sum())
-    if 10 * nearly >= wrong:
+    if 10 * nearly >= wrong or 20 * wrong >= got.numel():
         return True
 
     # Narrow arithmetic also leaves its mark on the other elements that are as much at risk as the wrong ones.

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+# cuda where the driver lists a GPU, and cpu otherwise. Override it with `make run EXTRA=cpu`.
+EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run test lint install gpu-check clean
+
+run: install
+	$(BIN)/difftest run --backends eager,inductor,xla,onnxruntime --traces traces/models.csv --limit 12 --fail-on none
+
+test: .venv/.dev-$(EXTRA)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.dev-$(EXTRA)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed-$(EXTRA)
+
+# Installs nothing, so it works offline: without .venv it uses the libraries that $(PYTHON) has.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) .ci/gpu_check.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The two ONNX Runtime wheels overwrite each other's files, so both go before either is installed.
+.venv/.installed-$(EXTRA): pyproject.toml constraints.txt | $(BIN)/python
+	rm -f .venv/.installed-* .venv/.dev-*
+	@$(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu 2>/dev/null
+	$(INSTALL) --editable '.[$(EXTRA)]'
+	touch $@
+
+.venv/.dev-$(EXTRA): .venv/.installed-$(EXTRA)
+	$(INSTALL) --editable '.[$(EXTRA),dev]'
+	touch $@
+
+clean:
+	rm -rf .venv build dist *.egg-info

@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+TESTS = Path(__file__).parent
+
+
+@dataclass
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+    out: Path | None
+
+    @property
+    def results(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        lines = (self.out / "results.jsonl").read_text().splitlines()
+        return [json.loads(line, parse_constant=refuse) for line in lines]
+
+    def worst(self):
+        """The worst result of each (program name or op, backend)."""
+        from difftest.store import VERDICTS
+
+        ordered = sorted(self.results, key=lambda result: VERDICTS.index(result["verdict"]))
+        return {(result["name"] or result["op"], result["backend"]): result for result in ordered}
+
+
+class Command:
+    """The real command, in a process of its own."""
+
+    def __init__(self, folders):
+        self._folders = folders
+
+    def options(self, args, env):
+        environment = os.environ | {"PYTHONPATH": str(TESTS)} | {key: str(value) for key, value in (env or {}).items()}
+        return {"args": [sys.executable, "-m", "difftest", *map(str, args)], "env": environment, "text": True}
+
+    def __call__(self, *args, env=None, cwd=None, out=None):
+        done = subprocess.run(**self.options(args, env), capture_output=True, cwd=cwd or self._folders.mktemp("cwd"))
+        return Finished(done.returncode, done.stdout, done.stderr, out)
+
+    def start(self, *args, env=None):
+        return subprocess.Popen(**self.options(args, env), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+    def file(self, text, name="programs.prog"):
+        path = self._folders.mktemp("traces") / name
+        path.write_text(text)
+        return path
+
+    def run(self, traces, *args, out=None, env=None):
+        """`traces` is a path, or the text of programs."""
+        out = out or self._folders.mktemp("run")
+        path = traces if isinstance(traces, Path) else self.file(traces)
+        return self("run", "--traces", path, "--device", "cpu", "--out", out, *args, env=env, out=out)
+
+
+@pytest.fixture(scope="session")
+def cli(tmp_path_factory):
+    return Command(tmp_path_factory)
