@@ -59,7 +59,9 @@ class Checker:
         command += ["--traces", str(programs), "--out", str(out), "--fail-on", "none", *options]
         try:
             left = self._deadline - time.monotonic()
-            done = subprocess.run(command, env=self._environment, cwd=self._scratch, capture_output=True, text=True, timeout=left)
+            done = subprocess.run(
+                command, env=self._environment, cwd=self._scratch, capture_output=True, text=True, timeout=left
+            )
         except subprocess.TimeoutExpired:
             return Run(-1, f"the check's {SECONDS_FOR_ALL} s ran out", [])
         export = out / "results.jsonl"

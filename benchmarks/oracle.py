@@ -21,6 +21,7 @@ from torch import Tensor
 from torch._dynamo.utils import same
 
 from difftest.aten.shapes import Shapes
+from difftest.aten.tables import base_name
 from difftest.inputs import NotRunnable, copy_of, draw, draws, prepare
 from difftest.oracle import Observation, Reference, judge, reference
 from difftest.oracle.arithmetic import ulp
@@ -33,10 +34,9 @@ from difftest.sources import load
 
 DTYPES = ("f16", "bf16", "f32")
 # These are not correct backends for these operators, so they set no bar and raise no false alarm there.
-NOT_CORRECT = {
-    ("eager", "grid_sampler_2d"): "eager's 16-bit CPU kernel reads out of bounds, and can crash",
-    ("eager", "grid_sampler_2d_backward"): "eager's 16-bit CPU kernel rounds its coordinates to 16 bits",
-}
+NOT_CORRECT = {("xla", "max"): "XLA 0.10.2 drops NaNs from a long maximum on the CPU"}
+# Every rule but ours needs eager's result.
+NO_EAGER = {"grid_sampler_2d": "eager's 16-bit CPU kernel can crash", "grid_sampler_2d_backward": "likewise"}
 
 
 @dataclass
@@ -111,7 +111,10 @@ def _observed(executable: Executable, inputs: Sequence[Tensor]) -> Observation:
 
 
 def _settings(program: Program, backends: dict[str, Any]) -> Iterator[Setting]:
-    executables = {name: backend.compile(program, draw(program)) for name, backend in backends.items()}
+    op = base_name(program.calls[0].op)
+    executables = {
+        n: each.compile(program, draw(program)) for n, each in backends.items() if (n, op) not in NOT_CORRECT
+    }
     for which in draws(program, "normal") + draws(program, "special"):
         inputs = draw(program, 0, which)
         try:
@@ -167,9 +170,9 @@ def _cases() -> Iterator[tuple[str, str, Program]]:
                 except NotRunnable:
                     continue
                 step = Shapes(program).steps[0]
-                has_ideal = dtype == "f32" or ("eager", step.op._opname) not in NOT_CORRECT
+                has_eager = dtype == "f32" or base_name(step.op) not in NO_EAGER
                 # A random or uninitialised element has no right value to be moved from.
-                if has_ideal and len(program.calls) == 1 and not is_unconstrained(step.op, vars(step.arguments)):
+                if has_eager and len(program.calls) == 1 and not is_unconstrained(step.op, vars(step.arguments)):
                     yield f"{size} {case.op or case.program.name} {dtype}", dtype, program
 
 

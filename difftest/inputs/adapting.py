@@ -44,7 +44,9 @@ def adapt(program: Program, device: str, notes: list[str]) -> Program:
         if device == "cpu" and "cudnn_" in call.op:
             raise NotRunnable(f"{call.op} needs CUDA: it has only a cuDNN kernel")
         if call.op == "aten._cudnn_rnn_backward.default" and recorded(call).reserve.name in dict(program.inputs):
-            raise NotRunnable("no valid input: the reserve has cuDNN's private layout, so only a forward call can fill it")
+            raise NotRunnable(
+                "no valid input: the reserve has cuDNN's private layout, so only a forward call can fill it"
+            )
     return rewrite(program, _on_cpu if device == "cpu" else _on_cuda, notes)
 
 

@@ -15,12 +15,13 @@ from difftest.inputs.domains import Domain, Ordinary
 from difftest.inputs.editing import recorded
 from difftest.inputs.profiles import THEMES, Draw, Slot
 from difftest.inputs.saved_rules import saved_rules
-from difftest.inputs.tensors import allocate, distinct, fill
+from difftest.inputs.tensors import allocate, chunks, distinct, fill
 from difftest.inputs.value_rules import value_rules
 from difftest.program import Program, Ref, TensorSpec, format_program
 
 # Besides views, these pass their first argument's values on, so a domain for their result holds for that argument.
 _PASSES_VALUES = ("clone", "_to_copy", "_unsafe_view", "repeat", "flip", "roll", "cat", "stack")
+_PART = 2**22
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,13 @@ def draw(program: Program, seed: int = 0, which: Draw | None = None) -> list[Ten
         key = hashlib.sha256(f"{seed} {position} {spec.shape} {which.theme}".encode()).digest()
         slot = Slot(tensor.dtype, plan.scalars, torch.Generator().manual_seed(int.from_bytes(key[:7])))
         domain = plan.domains.get(name, Ordinary())
-        values = domain.sample(distinct(tensor).shape, tensor.dtype, slot.random)
-        if not domain.strict and which.only in (None, name):
-            values = THEMES[which.theme](values, slot)
-        fill(tensor, values)
+        whole = distinct(tensor)
+        # A big tensor is drawn in parts, to save memory. A strict domain's values may depend on one another.
+        for index in chunks(whole.shape, whole.numel() if domain.strict else _PART):
+            values = domain.sample(whole[index].shape, tensor.dtype, slot.random)
+            if not domain.strict and which.only in (None, name):
+                values = THEMES[which.theme](values, slot)
+            fill(whole[index], values)
     for step in plan.steps:
         _fill_saved(program, step, tensors)
     return list(tensors.values())

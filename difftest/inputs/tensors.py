@@ -1,6 +1,7 @@
 """Tensors with exact strides: building them, copying them, and carrying a layout over to a new shape."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,20 @@ from difftest.program import TensorSpec
 
 # A gap keeps its kind, but is at most this many times the data between two gaps.
 _WIDEST_GAP = 3
+CHUNK = 2**19
+Index = tuple[slice, ...]
+
+
+def chunks(shape: Sequence[int], limit: int = CHUNK) -> Iterator[Index]:
+    """Blocks of at most `limit` elements that cover the shape in row-major order."""
+    if math.prod(shape) <= limit:
+        yield from [tuple(slice(0, size) for size in shape)] if math.prod(shape) else []
+        return
+    inner = math.prod(shape[1:])
+    step = max(1, limit // inner)
+    for start in range(0, shape[0], step):
+        for rest in chunks(shape[1:], limit):
+            yield (slice(start, min(start + step, shape[0])), *rest)
 
 
 def restride(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:

@@ -28,6 +28,8 @@ class Precision:
     """The relative error of one rounding."""
     fine_unit: float
     """The same under sound arithmetic, for what even a narrow backend keeps wide, such as coordinates."""
+    sum_unit: float
+    """The same for the additions of a sum."""
     largest: float
     smallest: float
     """The absolute error of an underflow."""
@@ -46,17 +48,19 @@ def precision(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     # In f64 the reference rounds as much as the backend does.
     unit = wide.eps if wide.bits == 64 else wide.eps / 2
     if arithmetic is Arithmetic.SOUND:
-        return Precision(unit, unit, wide.max, wide.tiny * wide.eps, 0.0, (2, 4, 8), 4096, False)
+        return Precision(unit, unit, unit, wide.max, wide.tiny * wide.eps, 0.0, (2, 4, 8), 4096, False)
     if arithmetic is Arithmetic.FLUSHING:
-        return Precision(unit, unit, wide.max, wide.tiny, wide.tiny, (2, 4, 8), 4096, False)
+        return Precision(unit, unit, unit, wide.max, wide.tiny, wide.tiny, (2, 4, 8), 4096, False)
     if arithmetic is Arithmetic.CARELESS:
-        return Precision(unit, unit, wide.max, wide.tiny, wide.tiny, (4, 16, 128), math.inf, True)
+        return Precision(unit, unit, unit, wide.max, wide.tiny, wide.tiny, (4, 16, 128), math.inf, True)
     # One step down from f32 is TF32, which has f16's digits and f32's range.
     digits = {64: torch.finfo(torch.float32), 32: torch.finfo(torch.float16)}.get(stored.bits, stored)
     narrow = torch.finfo(torch.bfloat16) if arithmetic is Arithmetic.BFLOAT else digits
     limits = digits if stored.bits == 64 else stored
     smallest = max(limits.tiny * limits.eps, wide.tiny)
-    return Precision(narrow.eps / 2, unit, limits.max, smallest, limits.tiny, (1.25, 2, 3), math.inf, True)
+    # TF32 accumulates in f32.
+    sum_unit = unit if stored.bits == 32 and arithmetic is Arithmetic.NARROW else narrow.eps / 2
+    return Precision(narrow.eps / 2, unit, sum_unit, limits.max, smallest, limits.tiny, (1.25, 2, 3), math.inf, True)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -1,31 +1,17 @@
 """Comparing tensors element by element, a chunk at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from difftest.inputs.domains import is_inexact
+from difftest.inputs.tensors import CHUNK, Index, chunks
 from difftest.oracle.arithmetic import all_finite, compared_as, ulp
 from difftest.oracle.errors import OPEN
 from difftest.oracle.expected import Expected
-
-CHUNK = 2**19
-Index = tuple[slice, ...]
-
-
-def chunks(shape: Sequence[int], limit: int = CHUNK) -> Iterator[Index]:
-    """Blocks of at most `limit` elements that cover the shape in row-major order."""
-    if math.prod(shape) <= limit:
-        yield from [tuple(slice(0, size) for size in shape)] if math.prod(shape) else []
-        return
-    inner = math.prod(shape[1:])
-    step = max(1, limit // inner)
-    for start in range(0, shape[0], step):
-        for rest in chunks(shape[1:], limit):
-            yield (slice(start, min(start + step, shape[0])), *rest)
 
 
 @dataclass

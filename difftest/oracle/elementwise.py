@@ -1,5 +1,6 @@
 """Bounds for operators that map, move or select elements: evaluate them at the ends of their operands' bounds."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -58,9 +59,14 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tenso
     up, down = (
         operation.rerun({key: shifted(operation.operands[key], bounds[key], sign) for key in keys}) for sign in (1, -1)
     )
+    probes = [up, down]
+    if operation.results[0].dtype == torch.bool:
+        # A test for zero can flip between the ends.
+        values = {key: operation.operands[key] for key in keys if is_inexact(operation.operands[key].dtype)}
+        probes.append(operation.rerun({key: v.masked_fill(v.abs() <= bounds[key], 0) for key, v in values.items()}))
     return [
-        torch.maximum(distance(high, result), distance(low, result))
-        for high, low, result in zip(up, down, operation.results, strict=True)
+        functools.reduce(torch.maximum, [distance(probe[position], result) for probe in probes])
+        for position, result in enumerate(operation.results)
     ]
 
 
@@ -156,6 +162,10 @@ def _open_places(operation: Operation, result: Tensor, name: str) -> Iterable[Te
             yield bound == OPEN
         if _POLES.get(name) == key[0]:
             yield (bound >= operation.operands[key].abs()) & (bound > 0)
+    if name in ("eq", "ne") and operation.bounds and result.dtype == torch.bool:
+        slack, a = sum(operation.bounds.values()), operation.arguments
+        gap = a.self.to(torch.promote_types(a.self.dtype, torch.float64)) - a.other * 1.0
+        yield (gap.abs() <= slack) & (slack > 0)
     if name in _SEES_SIGN_OF_ZERO:
         # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified.
         for key, operand in operation.operands.items():

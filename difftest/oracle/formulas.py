@@ -52,7 +52,7 @@ def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> An
     # A kernel may start its running sum from the bias, and so round at the bias's size with every term.
     with _disable_current_modes():
         precision = context.precision
-        steps = 3 * min(left.shape[-1], precision.longest_run) ** 0.5 * precision.unit * abs(beta)
+        steps = 3 * min(left.shape[-1], precision.longest_run) ** 0.5 * precision.sum_unit * abs(beta)
         if result.is_floating_point() or result.is_complex():
             extra = torch.where(result.isfinite(), bias.abs().nan_to_num(0.0, 0.0) * steps, 0.0)
             context.ledger.set(result, plus(context.ledger.get(result), extra))

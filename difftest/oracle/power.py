@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from difftest.oracle.elements import chunks, passes
+from difftest.inputs.tensors import chunks
+from difftest.oracle.elements import passes
 from difftest.oracle.expected import Distribution, Expected, Reference
 from difftest.oracle.positions import sample_problem
 

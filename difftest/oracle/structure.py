@@ -7,8 +7,8 @@ from torch import Tensor
 
 from difftest.aten import SHORT_NAMES
 from difftest.inputs.tensors import storage_of
-from difftest.oracle.elements import same_bits
-from difftest.oracle.expected import Observation, Reference, Statistics
+from difftest.oracle.elements import passes, same_bits
+from difftest.oracle.expected import Expected, Observation, Reference, Statistics
 
 
 def _dtype(dtype: torch.dtype) -> str:
@@ -34,6 +34,11 @@ def as_declared(after: Tensor, before: Tensor) -> Tensor:
     return after.as_strided(before.shape, before.stride(), before.storage_offset())
 
 
+def _unchanged(now: Tensor, then: Tensor) -> bool:
+    """The same bits, but for the payload of a NaN."""
+    return same_bits(now, then) or (now.is_floating_point() and passes(now, Expected(then, None, then.dtype)))
+
+
 def memory_problems(seen: Observation, reference: Reference) -> Iterator[str]:
     strided = any("as_strided" in call.op for call in reference.program.calls)
     for n, ((name, spec), after, before) in enumerate(
@@ -41,12 +46,12 @@ def memory_problems(seen: Observation, reference: Reference) -> Iterator[str]:
     ):
         now, then = storage_of(after)[: spec.span], storage_of(before)[: spec.span]
         if n not in reference.written:
-            if len(now) != len(then) or not same_bits(now, then):
+            if len(now) != len(then) or not _unchanged(now, then):
                 yield f"the input {name} was changed, although the program does not write to it"
         elif spec.span > spec.numel and not strided:
             restored = now.clone()
             as_declared(restored, before).copy_(before)
-            if not same_bits(restored, then):
+            if not _unchanged(restored, then):
                 yield f"memory in the gaps of the input {name} was overwritten"
 
 

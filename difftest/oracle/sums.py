@@ -54,13 +54,15 @@ class _Sum:
             size = result.abs().nan_to_num_(0.0, 0.0)
             scatter = (square / n if self.averages else square).sqrt()
             partial = torch.maximum(size, scatter)
-            bound = precision.unit * (2 + _SPREAD * n.clamp(max=precision.longest_run).sqrt()) * partial
+            walk = _SPREAD * precision.sum_unit * n.clamp(max=precision.longest_run).sqrt()
+            # Operands that are rounded more coarsely than the sum add a walk of their own, whose steps are the terms.
+            bound = (walk + 2 * precision.unit) * partial + 6 * (precision.unit - precision.sum_unit) * scatter
             bound += precision.smallest * n.sqrt()
             if precision.careless:
                 # Terms of one sign, or repeated values, round the same way each time, so their errors add up.
                 assert whole is not None
                 aligned = whole if repetitive else (size * (size / whole)).nan_to_num_(0.0)
-                bound += aligned * (precision.unit * n / 2).clamp(max=1)
+                bound += aligned * (precision.sum_unit * n / 2).clamp(max=1)
             if not all_finite(result):
                 bound = torch.where(result.isfinite(), bound, NOT_FINITE if operation.bounds else 0.0)
             peak = (size + scatter) * (n if self.averages else 1)
@@ -120,7 +122,10 @@ def _structural_zeros(operation: Operation, bounds: list[Tensor]) -> None:
             lanes = spoilt.flatten(2).any(2).view(*result.shape[:2], *[1] * (result.dim() - 2))
         else:
             lanes = spoilt.transpose(0, 1).flatten(1).any(1).view(1, -1, *[1] * (result.dim() - 2))
-        bound.masked_fill_(lanes, OPEN)
+        # An infinite result comes from a real product, and so cannot be finite.
+        bound.masked_fill_(lanes & result.isinf() & (bound < OPEN), NOT_FINITE).masked_fill_(
+            lanes & ~result.isinf(), OPEN
+        )
 
 
 def _share(tensor: Tensor, result: Tensor) -> float:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from difftest.inputs.domains import is_inexact
+from difftest.inputs.tensors import chunks
 from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.diagnosis import Diagnosis, diagnose, uniform_scale
-from difftest.oracle.elements import Block, blocks, chunks, divergence, largest_finite, passes, same_bits
+from difftest.oracle.elements import Block, blocks, divergence, largest_finite, passes, same_bits
 from difftest.oracle.expected import Distribution, Expected, Observation, Positions, Reference, Statistics, Unordered
 from difftest.oracle.positions import accept_ties, sample_problem
 from difftest.oracle.reference import reference as compute_reference
@@ -135,11 +136,11 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
     def all_pass(candidates: list[Pair]) -> bool:
         return all(passes(pair.got, pair.expected) for pair in candidates)
 
+    failing = [n for n, pair in enumerate(sound) if not passes(pair.got, pair.expected)]
+    for pair in (sound[n] for n in failing):
+        if _saturates(pair) or (reference.has_sums and _is_scaled(pair, _SUMMED_SCALE)):
+            return _described(figures, "mismatch", [pair])
     careless = under(Arithmetic.CARELESS)
-    if reference.has_sums and any(
-        _is_scaled(pair, _SUMMED_SCALE) for pair in sound if not passes(pair.got, pair.expected)
-    ):
-        return _described(figures, "mismatch", sound)
     if all_pass(careless):
         if all(pair.expected.dtype == torch.float16 for pair in sound):  # too coarse to tell these causes apart
             return _described(figures, "imprecise", sound, f"{Arithmetic.NARROW.value}, or a less accurate algorithm")
@@ -157,6 +158,15 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
     few, many = (diagnose(pair.got, pair.expected) for pair in (narrow[worst], careless[worst]))
     assert few is not None and many is not None
     return _described(figures, "mismatch", [(narrow if 100 * few.count < many.count else careless)[worst]])
+
+
+def _saturates(pair: Pair) -> bool:
+    """No rounding turns an infinity into the largest finite number."""
+    dtype = pair.expected.dtype
+    return dtype.is_floating_point and any(
+        (block.wrong & (block.got.abs() == torch.finfo(dtype).max) & block.wanted.to(dtype).isinf()).any()
+        for block in blocks(pair.got, pair.expected)
+    )
 
 
 def _is_scaled(pair: Pair, limits: dict[torch.dtype, float]) -> bool:

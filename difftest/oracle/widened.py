@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from difftest.oracle.positions import distribution, positions, unsure
 from difftest.program import Program
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_STATISTICS = (*latitude.STATISTICS.ops.split(), "var", "std", "var_mean", "std_mean", "_softmax", "_log_softmax")
 
 
 @contextmanager
@@ -86,6 +88,11 @@ class WidenedRun:
     def _expected(self, tensor: Tensor) -> Expected:
         dtype, bound = self._dtype(tensor), self._ledger.get(tensor)
         rules = [rule for seen, version, rule in self._rules if seen.is_set_to(tensor) and seen._version == version]
+        if bound is not None and len(self._program.calls) == 1 and dtype.is_floating_point and self._has_sums:
+            # Whatever overflowed on the way, a sum that does not fit cannot come out finite.
+            size = tensor.abs()
+            beyond = (bound == OPEN) & size.isfinite() & (size > 4 * torch.finfo(dtype).max)
+            bound = bound.masked_fill(beyond, NOT_FINITE) if beyond.any() else bound
         if bound is not None:
             bound = None if rules and isinstance(rules[-1], Positions) else _compact(bound, dtype)
         value = tensor.resolve_conj().resolve_neg().to(compared_as(dtype))
@@ -108,14 +115,17 @@ class WidenedRun:
         floats = [d for d in [*declared, *(self._dtype(t) for t in operands if t.dim())] if d and is_inexact(d)]
         floats = floats or [self._dtype(t) for t in operands if is_inexact(t.dtype)] or [torch.float32]
         narrowest = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
+        limits = precision(self._arithmetic, narrowest)
         alternative = None
         if is_elementwise(op):
             rounded = self._in_common_dtype(op, args, kwargs, declared[0])
-            if rounded is not None and base_name(op) in _COMPARISONS and len(operands) == 1:
+            if rounded is not None and base_name(op) in _COMPARISONS and len(operands) == 1 and not limits.careless:
                 args, kwargs = rounded
             elif rounded is not None:
                 alternative = op(*tree_map(self._own_copy, rounded[0]), **rounded[1])
-        limits = precision(self._arithmetic, narrowest)
+        if base_name(op) in _STATISTICS:
+            # A narrow sum inside these would make the bounds so wide that they excused anything.
+            limits = replace(limits, sum_unit=limits.fine_unit if limits.fine_unit > 2**-30 else limits.sum_unit)
         if limits.careless and "_norm" in base_name(op):
             # A formula that multiplies its operands before it normalises them overflows much earlier.
             root = torch.finfo(torch.promote_types(narrowest, torch.float32)).max ** 0.5 / 4
@@ -177,7 +187,7 @@ class WidenedRun:
             if analysis.rewritten and is_inexact(real.dtype):
                 bound = _reconciled(real, model.reshape(real.shape), bound, limits, not is_elementwise(op))
             if sees_nan is not None:
-                bound = plus(bound, torch.where(sees_nan, distance(model, real), 0.0))
+                bound = plus(bound, torch.where(sees_nan, OPEN, 0.0).double())
             bounds.append((real, bound))
         return result, bounds
 

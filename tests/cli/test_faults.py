@@ -1,0 +1,94 @@
+"""Real faults in real worker processes."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+PROGRAMS = "".join(
+    f"Program: {op}\nx = T([{size}], f32)\nr = aten.{op}.default(x)\nreturn r\n"
+    for op, size in (("neg", 64), ("sin", 32), ("cos", 16))
+)
+QUICK = ("--no-timing", "--values", "normal")
+FAULTS = {
+    "wrong": ("mismatch", "1 of 64 elements differ (the last one)"),
+    "flaky": ("mismatch", "flaky"),
+    "segfault": ("crash", "SIGSEGV"),
+    "abort": ("crash", "SIGABRT while compiling: planted: giving up"),
+    "killed": ("crash", "out of memory"),
+    "hang": ("timeout", "no answer within 8 s"),
+    "raises": ("error", "ValueError: <script>"),
+}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture(scope="module")
+def faulty(cli):
+    return cli.run(
+        PROGRAMS, "--backends", ",".join(f"compile:planted:{name}" for name in FAULTS), "--timeout", 8, *QUICK
+    )
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_costs_one_result_of_the_backend_that_has_it(faulty, fault):
+    results, backend = faulty.worst(), f"compile:planted:{fault}"
+    verdict, words = FAULTS[fault]
+    assert results["neg", backend]["verdict"] == verdict
+    assert words in results["neg", backend]["reason"]
+    assert results["neg", backend]["flaky"] == (fault == "flaky")
+    assert [results[key]["verdict"] for key in (("sin", backend), ("cos", backend), ("neg", "eager"))] == ["match"] * 3
+
+
+def test_findings_give_status_1_and_no_noise(faulty):
+    assert (faulty.status, faulty.stderr) == (1, "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_keeps_its_results_leaves_no_process_and_resumes(cli, tmp_path, number):
+    marker, out = tmp_path / "marker", tmp_path / "a run"
+    traces = cli.file(PROGRAMS)
+    # The seed puts the faulty case after another one.
+    args = ("run", "--traces", traces, "--backends", "compile:planted:hang_once", "--out", out, "--seed", 1, *QUICK)
+    process = cli.start(*args, env={"PLANTED_MARKER": marker})
+    wait_for(marker.exists)
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.kill(process.pid, number)
+    stdout, _ = process.communicate()
+    wait_for(lambda: all(map(is_gone, family)))
+    assert len(family) >= 2
+    if number == signal.SIGINT:
+        assert process.returncode == 130
+        assert f"--out '{out}'" in stdout.split("To resume:")[1]
+    before = cli("report", out, out=out).results
+    assert 0 < len(before) < 6
+    resumed = cli(*args, env={"PLANTED_MARKER": marker}, out=out)
+    assert resumed.status == 0
+    assert [result["verdict"] for result in resumed.results] == ["match"] * 6
+    assert all(result in resumed.results for result in before)
+
+
+def test_a_hung_workers_children_die_with_a_killed_run(cli, tmp_path):
+    marker = tmp_path / "marker"
+    args = ("run", "--traces", cli.file(PROGRAMS), "--backends", "compile:planted:hang", "--out", tmp_path / "run")
+    process = cli.start(*args, *QUICK, env={"PLANTED_MARKER": marker})
+    wait_for(lambda: marker.exists() and " " in marker.read_text())
+    family = [psutil.Process(int(pid)) for pid in marker.read_text().split()]
+    assert not any(map(is_gone, family))
+    process.kill()
+    process.communicate()
+    wait_for(lambda: all(map(is_gone, family)))
