@@ -200,7 +200,8 @@ def tables(entries: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield f"\nCorrect backends that difftest calls imprecise: {dict(imprecise)}"
     for entry in entries:
         if _hit(entry, "difftest") == (entry["kind"] == "correct"):
-            yield f"{'False alarm' if entry['kind'] == 'correct' else 'Missed'}: {entry['name']}, {entry['case']}: {entry['difftest']}"
+            label = "False alarm" if entry["kind"] == "correct" else "Missed"
+            yield f"{label}: {entry['name']}, {entry['case']}: {entry['difftest']}"
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from difftest.aten.schema import TORCH_DTYPES, InvalidCall, parameters, resolve
+from difftest.aten.schema import TORCH_DTYPES, InvalidCall, parameters, resolve, written
 from difftest.program import Call, Program, Ref, Symbol, Value
 
 Step = Callable[[int, OpOverload, list[Any], dict[str, Any]], Any]
@@ -63,3 +63,11 @@ def flatten(value: Any) -> list[Any]:
     if isinstance(value, tuple | list):
         return [leaf for item in value for leaf in flatten(item)]
     return [value]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in flatten(value) if isinstance(leaf, torch.Tensor)]
+
+
+def written_tensors(op: OpOverload, bound: Mapping[str, Any]) -> list[torch.Tensor]:
+    return tensors_in([bound[name] for name in written(op, bound)])

@@ -7,7 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx.experimental import _config as fx_config
 
-from difftest.aten.interpret import arguments, assign, flatten
+from difftest.aten.interpret import arguments, assign, tensors_in
 from difftest.aten.schema import TORCH_DTYPES, resolve
 from difftest.aten.tables import Arguments, named
 from difftest.program import Call, Program, TensorSpec
@@ -64,7 +64,7 @@ class Shapes:
         return self.steps[-1]
 
     def results(self) -> list[torch.Tensor]:
-        return [leaf for step in self.steps for leaf in flatten(step.result) if isinstance(leaf, torch.Tensor)]
+        return tensors_in([step.result for step in self.steps])
 
 
 def _detached(value: Any) -> Any:

@@ -4,6 +4,7 @@ The call runs in f64, broken down into primitive operators. Each one's rule pass
 own rounding. The inputs are exact, so cancellation earns slack only where something was rounded before it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,8 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from difftest.aten import bind, flatten, written
+from difftest.aten import bind
+from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import base_name
 from difftest.inputs.domains import is_inexact
 from difftest.oracle import elementwise, interpolation, opaque, sums
@@ -25,6 +27,11 @@ from difftest.oracle.latitude import is_unconstrained
 from difftest.oracle.operation import Operation, Rule
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "offset2bag", "repeats")
+
+
+def only_relabels(op: OpOverload) -> bool:
+    """Whether the operator never copies. One such as reshape is a view only where it can be."""
+    return (op.is_view or torch.Tag.inplace_view in op.tags) and not op._can_decompose()
 
 
 def _rule(op: OpOverload) -> Rule | None:
@@ -67,15 +74,14 @@ class Analysis(TorchDispatchMode):
         if op.namespace == "prims":
             with self:
                 return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
-        if (op.is_view or torch.Tag.inplace_view in op.tags) and not op._can_decompose():
+        if only_relabels(op):
             return op(*args, **kwargs)
         arguments = bind(op, args, kwargs)
-        targets = [leaf for name in written(op, arguments) for leaf in flatten(arguments[name])]
+        targets = written_tensors(op, arguments)
         if is_unconstrained(op, arguments):
             result = op(*args, **kwargs)
-            for tensor in [*flatten(result), *targets]:
-                if isinstance(tensor, Tensor):
-                    self.ledger.set(tensor, OPEN)
+            for tensor in [*tensors_in(result), *targets]:
+                self.ledger.set(tensor, OPEN)
             return result
         if len(targets) == 1 and (pure := _functional(op)) is not None:
             result = self.apply(pure, args, kwargs)
@@ -83,7 +89,7 @@ class Analysis(TorchDispatchMode):
             self.ledger.set(targets[0], self.ledger.get(result))
             return targets[0]
         formula, rule = FORMULAS.get(op), _rule(op)
-        self.has_sums |= sums.RULES.get(op) is not None
+        self.has_sums |= (sums.RULES.get(op) or interpolation.RULES.get(op)) is not None
         if formula is not None:
             with self._inside():
                 result = formula(self, op, arguments)
@@ -107,7 +113,7 @@ class Analysis(TorchDispatchMode):
     def apply_opaque(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The same as `apply`, for a call that the operator's formula cannot take."""
         arguments = bind(op, args, kwargs)
-        targets = [leaf for name in written(op, arguments) for leaf in flatten(arguments[name])]
+        targets = written_tensors(op, arguments)
         return self._primitive(opaque.perturbed, op, args, kwargs, targets)
 
     def operand_bound(self, tensor: Tensor) -> Tensor | None:
@@ -115,7 +121,9 @@ class Analysis(TorchDispatchMode):
         bound = self.ledger.get(tensor)
         if bound is not None or self.precision.careless:
             bound = open_on_overflow(tensor, bound, self.precision.largest)
-        bound = plus(bound, flushing(tensor, self.precision.flush_below))
+        # No processor flushes f16 subnormals between the steps of one kernel.
+        below = min(self.precision.flush_below, torch.finfo(torch.float32).tiny if self.depth else math.inf)
+        bound = plus(bound, flushing(tensor, below))
         return bound if bound is not None and bound.any() else None
 
     def _primitive(

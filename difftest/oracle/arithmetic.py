@@ -58,8 +58,8 @@ def precision(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     narrow = torch.finfo(torch.bfloat16) if arithmetic is Arithmetic.BFLOAT else digits
     limits = digits if stored.bits == 64 else stored
     smallest = max(limits.tiny * limits.eps, wide.tiny)
-    # TF32 accumulates in f32.
-    sum_unit = unit if stored.bits == 32 and arithmetic is Arithmetic.NARROW else narrow.eps / 2
+    # TF32 accumulates in f32, and rounding to bf16 does not make an accumulator narrower.
+    sum_unit = unit if stored.bits == 32 else digits.eps / 2
     return Precision(narrow.eps / 2, unit, sum_unit, limits.max, smallest, limits.tiny, (1.25, 2, 3), math.inf, True)
 
 

@@ -60,7 +60,11 @@ def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtyp
         spacing = spacing.nan_to_num_(1.0)
         allowance = allowance.nan_to_num_(0.0, torch.finfo(size.dtype).max)
     if bound is not None and not all_finite(bound):
-        error.masked_fill_(bound == OPEN, 0.0)
+        # An overflow on the way excuses much, but not a result that is clamped where it should be infinite.
+        top = torch.finfo(dtype).max
+        clamped = (got.abs() == top) & (size > top)
+        error.masked_fill_((bound == OPEN) & ~clamped, 0.0)
+        allowance.masked_fill_((bound == OPEN) & clamped, 0.0)
     return Block(index, got, wanted, error, allowance, spacing)
 
 

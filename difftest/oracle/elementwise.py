@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -35,7 +36,7 @@ _COMPOSITE = _names(
 # Common approximations of these keep the absolute error small, but not the relative one.
 _ABSOLUTE = _names("sigmoid tanh erf erfc expm1 log log1p log2 log10 sin cos sinh asinh atanh acosh")
 # These have zeros where no implementation keeps its relative accuracy.
-_ILL_CONDITIONED = ("lgamma", "digamma", "polygamma", "special_bessel", "special_airy", "special_spherical")
+_ILL_CONDITIONED = re.compile("gamma|bessel|airy|polynomial")
 _POLES = {"div": "other", "true_divide": "other", "reciprocal": "self", "remainder": "other", "fmod": "other"}
 _SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
 
@@ -104,7 +105,7 @@ def _undefined_cast(source: Tensor, result: Tensor) -> Tensor | None:
 
 def _mapped(operation: Operation) -> Sequence[Tensor | None]:
     name, precision, bounds = base_name(operation.op), operation.precision, dict(operation.bounds)
-    is_function = name not in _EXACT | _BASIC | _QUOTIENTS or getattr(operation.arguments, "decimals", 0) != 0
+    is_function = name not in _EXACT | _BASIC | _QUOTIENTS
     if precision.careless and (is_function or name == "remainder") and is_inexact(operation.results[0].dtype):
         # A careless range reduction is exact for a nearby operand, as long as that operand is near.
         for key, operand in operation.operands.items():
@@ -137,7 +138,7 @@ def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: 
     if not is_inexact(result.dtype):
         return None
     is_complex = any(tensor.is_complex() for tensor in operation.operands.values())
-    if name in _EXACT and not is_function and not is_complex:
+    if name in _EXACT and not is_complex:
         return None
     relative = precision.unit * precision.roundings[2 if is_function else 1 if name in _QUOTIENTS else 0]
     absolute = precision.smallest
@@ -145,7 +146,7 @@ def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: 
     if name in ("mul", "div") and isinstance(factor, int | float) and factor and math.isfinite(factor):
         # A factor such as 1 / N can be subnormal, and so keep few digits.
         relative += min(1.0, precision.smallest * (abs(factor) if name == "div" else 1 / abs(factor)))
-    if name.startswith(_ILL_CONDITIONED) or (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
+    if _ILL_CONDITIONED.search(name) or (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
         absolute += 16 * precision.fine_unit
     bound = rounding(result, relative * (4 if is_complex else 1), absolute)
     if name in ("add", "sub") and operation.context.depth:

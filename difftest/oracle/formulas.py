@@ -40,6 +40,12 @@ def _rounded_quotient(context: Context, op: OpOverload, a: dict[str, Any]) -> An
     return quotient if mode is None else getattr(quotient, mode)()
 
 
+@FORMULAS("round.decimals")
+def _round(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    scale = 10.0 ** a["decimals"]
+    return (a["self"] * scale).round() / scale if a["self"].is_floating_point() else NotImplemented
+
+
 @FORMULAS("addmm baddbmm addmv")
 def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     bias, left, right, beta, alpha = a.values()

@@ -14,7 +14,7 @@ from difftest.aten.tables import Table, base_name
 class Latitude:
     id: str
     ops: str
-    """Table keys, separated by spaces."""
+    """Table keys, separated by spaces. None are listed for a rule that depends on the values, or on an op's tags."""
     reason: str
     check: str
 
@@ -82,6 +82,12 @@ ZERO_TIMES_INFINITY = Latitude(
     "Whether inf - inf arises inside a norm or softmax depends on its formula.",
     "The channels or pixels that such a product can reach are open. Inside a formula, inf and NaN count as one.",
 )
+GRADIENT_AT_NAN = Latitude(
+    "gradient-at-nan",
+    "",
+    "At NaN, eager's own vector and scalar code take different branches of an activation's backward.",
+    "That element is open.",
+)
 RULES = (
     UNINITIALISED,
     RANDOM,
@@ -93,6 +99,7 @@ RULES = (
     SIGNED_ZERO,
     UNDEFINED,
     ZERO_TIMES_INFINITY,
+    GRADIENT_AT_NAN,
 )
 
 _by_op: Table[Latitude] = Table()

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import bind, flatten
+from difftest.aten.interpret import tensors_in
 from difftest.aten.schema import parameters
 from difftest.aten.tables import Arguments
 from difftest.oracle.arithmetic import Precision
@@ -63,7 +64,7 @@ class Operation:
 
         args = [value(name, given) for name, given in self._positional.items()]
         returned = self.op(*args, **{name: value(name, given) for name, given in self._keywords.items()})
-        results = [leaf for leaf in flatten(returned) if isinstance(leaf, Tensor)]
+        results = tensors_in(returned)
         return returned, results + [changes[key] for key in self._written]
 
 

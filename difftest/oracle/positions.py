@@ -91,7 +91,7 @@ def sample_problem(rule: Distribution, got: Tensor, expected: Expected) -> str |
         return None
     theirs, ours = (t.real.flatten().double() for t in (got, expected.value.to(expected.dtype)))
     if rule.support is not None:
-        low, high = torch.tensor(rule.support, dtype=torch.float64).to(expected.dtype).tolist()
+        low, high = torch.tensor(rule.support, dtype=torch.float64).to(expected.dtype).real.tolist()
         impossible = ~((theirs >= low) & (theirs <= high)) | (rule.integral & (theirs != theirs.round()))
         if impossible.any():
             count, example = int(impossible.sum()), float(theirs[impossible][0])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from difftest.aten import flatten
+from difftest.aten.interpret import tensors_in
 from difftest.aten.shapes import Step
 from difftest.aten.tables import Arguments, Table, base_name
 from difftest.oracle.elementwise import is_elementwise
@@ -91,7 +91,7 @@ def _addmm(a: Arguments, results: list[Tensor]) -> Cut:
 
 def cut_of(step: Step) -> Cut | None:
     rule = _broadcast if is_elementwise(step.op) or base_name(step.op) == "copy" else _cuts.get(step.op)
-    results = [leaf for leaf in flatten(step.result) if isinstance(leaf, Tensor)]
+    results = tensors_in(step.result)
     shares_operand = len(set(step.call.uses)) < len(step.call.uses)
     if (
         rule is None

@@ -1,29 +1,19 @@
 """The verdict on one run of one backend."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from difftest.inputs.domains import is_inexact
-from difftest.inputs.tensors import chunks
 from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
-from difftest.oracle.diagnosis import Diagnosis, diagnose, uniform_scale
-from difftest.oracle.elements import Block, blocks, divergence, largest_finite, passes, same_bits
-from difftest.oracle.expected import Distribution, Expected, Observation, Positions, Reference, Statistics, Unordered
-from difftest.oracle.positions import accept_ties, sample_problem
+from difftest.oracle.diagnosis import Diagnosis, diagnose
+from difftest.oracle.elements import blocks, divergence, largest_finite, passes, same_bits
+from difftest.oracle.expected import Distribution, Observation, Reference
+from difftest.oracle.pairs import Pair, pairs
+from difftest.oracle.patterns import is_bfloat, is_no_rounding, looks_rounded
+from difftest.oracle.positions import sample_problem
 from difftest.oracle.reference import reference as compute_reference
-
-SEVERITY = ("match", "imprecise", "mismatch")
-# A sloppy sum is allowed large errors, but they do not line up as one factor. These are the largest factors, less 1,
-# that rounding a shared divisor explains.
-_SUMMED_SCALE = {torch.float16: 2**-8, torch.bfloat16: 2**-6, torch.float32: 2**-8, torch.float64: 2**-22}
-# TF32 rounds each operand on its own, so narrow arithmetic explains no uniform scale of an f32 result.
-_NARROW_SCALE = {torch.float32: 0.0}
 
 
 @dataclass
@@ -37,46 +27,6 @@ class Judgement:
     max_rel: float | None = None
     max_ulp: float | None = None
     ref_max_ulp: float | None = None
-
-
-@dataclass
-class Pair:
-    """A tensor from the backend, lined up with what is expected of it."""
-
-    label: str
-    got: Tensor
-    expected: Expected
-    eager: Tensor | None
-
-
-def pairs(seen: Observation, reference: Reference, eager: Observation | None = None) -> Iterator[Pair]:
-    for n, (got, expected) in enumerate(zip(seen.outputs, reference.outputs, strict=True)):
-        yield _lined_up(Pair(f"output {n}", got, expected, eager.outputs[n] if eager else None))
-    for n, expected in reference.written.items():
-        got, before = seen.inputs[n], reference.inputs[n]
-        theirs = structure.as_declared(eager.inputs[n], before) if eager else None
-        yield _lined_up(
-            Pair(f"the input {reference.program.inputs[n][0]}", structure.as_declared(got, before), expected, theirs)
-        )
-
-
-def _lined_up(pair: Pair) -> Pair:
-    expected, device = pair.expected, pair.got.device
-    if isinstance(rule := expected.rule, Positions):
-        got = pair.got.to(rule.source.device)
-        # Where eager and the backend choose different ties, they do not diverge.
-        eager = None if pair.eager is None else accept_ties(rule, got, pair.eager.to(got.device))
-        return Pair(
-            pair.label, pair.got, replace(expected, value=accept_ties(rule, got, expected.value).to(device)), eager
-        )
-    if isinstance(rule, Statistics):
-        return replace(pair, got=pair.got.to(expected.dtype))
-    if isinstance(rule, Unordered):
-        value, order = expected.value.sort(rule.dim)
-        bound = None if expected.bound is None else expected.bound.gather(rule.dim, order)
-        eager = None if pair.eager is None else pair.eager.sort(rule.dim).values
-        return Pair(pair.label, pair.got.sort(rule.dim).values, replace(expected, value=value, bound=bound), eager)
-    return pair
 
 
 def judge(
@@ -119,9 +69,7 @@ def _measured(found: list[Pair]) -> tuple[Judgement, bool]:
     judgement = Judgement("match", ref_max_ulp=error)
     if all(pair.eager is not None for pair in found):
         figures = [divergence(pair.got, pair.eager, pair.expected) for pair in found if pair.eager is not None]
-        judgement.max_abs, judgement.max_rel, judgement.max_ulp = map(
-            max, zip((0.0,) * 3, *figures, (0.0,) * 3, strict=True)
-        )
+        judgement.max_abs, judgement.max_rel, judgement.max_ulp = map(max, zip((0.0,) * 3, *figures, strict=True))
     return judgement, within
 
 
@@ -138,7 +86,7 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
 
     failing = [n for n, pair in enumerate(sound) if not passes(pair.got, pair.expected)]
     for pair in (sound[n] for n in failing):
-        if _saturates(pair) or (reference.has_sums and _is_scaled(pair, _SUMMED_SCALE)):
+        if is_no_rounding(pair, reference.has_sums):
             return _described(figures, "mismatch", [pair])
     careless = under(Arithmetic.CARELESS)
     if all_pass(careless):
@@ -147,10 +95,10 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
         cause = Arithmetic.FLUSHING if all_pass(under(Arithmetic.FLUSHING)) else Arithmetic.CARELESS
         return _described(figures, "imprecise", sound, cause.value)
     failing = [n for n, pair in enumerate(careless) if not passes(pair.got, pair.expected)]
-    cause = Arithmetic.BFLOAT if all(_is_bfloat(careless[n].got) for n in failing) else Arithmetic.NARROW
+    cause = Arithmetic.BFLOAT if all(is_bfloat(careless[n].got) for n in failing) else Arithmetic.NARROW
     narrow = under(cause)
     if all(passes(narrow[n].got, narrow[n].expected) for n in failing):
-        if all(_looks_rounded(sound[n], careless[n].expected, narrow[n].expected) for n in failing):
+        if all(looks_rounded(sound[n], careless[n].expected, narrow[n].expected) for n in failing):
             return _described(figures, "imprecise", [careless[n] for n in failing], cause.value)
         return _described(figures, "mismatch", sound)
     worst = next(n for n in failing if not passes(narrow[n].got, narrow[n].expected))
@@ -158,60 +106,6 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
     few, many = (diagnose(pair.got, pair.expected) for pair in (narrow[worst], careless[worst]))
     assert few is not None and many is not None
     return _described(figures, "mismatch", [(narrow if 100 * few.count < many.count else careless)[worst]])
-
-
-def _saturates(pair: Pair) -> bool:
-    """No rounding turns an infinity into the largest finite number."""
-    dtype = pair.expected.dtype
-    return dtype.is_floating_point and any(
-        (block.wrong & (block.got.abs() == torch.finfo(dtype).max) & block.wanted.to(dtype).isinf()).any()
-        for block in blocks(pair.got, pair.expected)
-    )
-
-
-def _is_scaled(pair: Pair, limits: dict[torch.dtype, float]) -> bool:
-    factor = uniform_scale(pair.got, pair.expected) if pair.expected.dtype in limits else None
-    return factor is not None and abs(factor - 1) > limits[pair.expected.dtype]
-
-
-def _is_bfloat(got: Tensor) -> bool:
-    if got.dtype not in (torch.float16, torch.float32, torch.float64):
-        return False
-    return all(
-        torch.equal(got[at].nan_to_num(0, 0, 0).bfloat16().to(got.dtype), got[at].nan_to_num(0, 0, 0))
-        for at in chunks(got.shape)
-    )
-
-
-def _looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
-    """Whether errors that narrow arithmetic is large enough for also have its pattern."""
-    got, dtype = sound.got, careless.dtype
-    if not is_inexact(dtype) or narrow.bound is None:
-        return True
-    if _is_scaled(sound, _NARROW_SCALE):
-        return False
-
-    # Rounding errors are widespread, or else graded: some elements are only just worse than a sound backend's.
-    wrong = nearly = 0
-    for block in blocks(got, sound.expected):
-        wrong += int(block.wrong.sum())
-        nearly += int((~block.wrong & (block.error > block.allowance - block.spacing) & (block.error > 0)).sum())
-    if 10 * nearly >= wrong or 20 * wrong >= got.numel():
-        return True
-
-    # Narrow arithmetic also leaves its mark on the other elements that are as much at risk as the wrong ones.
-    def risks() -> Iterator[tuple[Block, Tensor]]:
-        for strict, loose in zip(blocks(got, careless), blocks(got, narrow), strict=True):
-            counts = (loose.allowance < strict.wanted.abs() * 2**20) & strict.wanted.isfinite()
-            yield strict, torch.where(counts, loose.allowance / strict.spacing, math.nan)
-
-    least = min(float(risk.nan_to_num(math.inf).where(block.wrong, math.inf).min()) for block, risk in risks())
-    peers = marked = 0
-    for block, risk in risks():
-        off = block.error > (block.spacing / 2 if torch.finfo(dtype).bits == 16 else block.allowance)
-        peers += int((risk >= least).sum())
-        marked += int(((risk >= least) & off).sum())
-    return 50 * marked >= peers
 
 
 def _described(figures: Judgement, verdict: str, candidates: list[Pair], cause: str | None = None) -> Judgement:

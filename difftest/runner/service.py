@@ -136,7 +136,7 @@ class Service:
             for output in outputs:
                 if isinstance(output, Tensor) and output.device.type != self.device:
                     raise RuntimeError(f"an output is on {output.device}, not on {self.device}")
-        return Observation([self._comparable(output) for output in outputs], own)
+        return Observation([self._comparable(output) for output in outputs if output is not None], own)
 
     def _comparable(self, output: Any) -> Any:
         if isinstance(output, bool | int | float | complex):

@@ -21,7 +21,8 @@ cnt: 1, ((T([0, 4], f16),), {'dtype': f32, 'device': 'cuda'})
 Operator: aten._unsafe_view.default
 cnt: 1, ((T([4, 6], f16), [24]), {})
 Operator: aten._sparse_coo_tensor_with_dims_and_tensors.default
-cnt: 1, ((1, 1, [11, 8], T([1, 40], i64), T([40, 8], f16)), {'dtype': f16, 'layout': torch.sparse_coo, 'device': 'cuda'})
+cnt: 1, ((1, 1, [11, 8], T([1, 40], i64), T([40, 8], f16)), \
+{'dtype': f16, 'layout': torch.sparse_coo, 'device': 'cuda'})
 """
 
 

@@ -34,7 +34,8 @@ def test_written_values_fill_in_row_major_order_under_every_profile():
 
 def test_indices_stay_in_range_through_views_and_under_every_profile():
     case = program(
-        "t = T([9, 2], f32); i = T([6, 10], i64); flat = aten.view.default(i, [60]); r = aten.embedding.default(t, flat); return r"
+        "t = T([9, 2], f32); i = T([6, 10], i64); flat = aten.view.default(i, [60]); "
+        "r = aten.embedding.default(t, flat); return r"
     )
     for which in draws(case, "normal") + draws(case, "special"):
         indices = draw(case, 0, which)[1]
@@ -84,7 +85,7 @@ def test_cuda_only_calls_are_adapted_on_the_cpu_alone():
 
 
 def test_the_dense_equivalent_equals_the_sparse_tensor():
-    row = "((2, 1, [4, 5, 3], T([2, 30], i64), T([30, 3], f32)), {'dtype': f32, 'layout': torch.sparse_coo, 'device': 'cuda'})"
+    row = "((2, 1, [4, 5, 3], T([2, 30], i64), T([30, 3], f32)), {'dtype': f32, 'layout': torch.sparse_coo})"
     sparse = prepare(parse_row("aten._sparse_coo_tensor_with_dims_and_tensors.default", row), "cpu")
     inputs, dense = draw(sparse.program), sparse.dense()
     torch.testing.assert_close(

@@ -24,7 +24,8 @@ def test_the_bundled_rows_land_between_the_budget_and_twice_that():
 
 
 def test_layout_broadcast_and_odd_tail_survive():
-    row = "((T([64, 203, 57, 57], f16, stride=(659547, 1, 11571, 203)), T([64, 203, 57, 57], f16, stride=(203, 1, 0, 0))), {})"
+    shape = "[64, 203, 57, 57], f16"
+    row = f"((T({shape}, stride=(659547, 1, 11571, 203)), T({shape}, stride=(203, 1, 0, 0))), {{}})"
     (_, image), (_, gate) = scale(parse_row("aten.mul.Tensor", row)).inputs
     _, c, h, w = image.shape
     assert image.numel < 64 * 203 * 57 * 57 / 100

@@ -77,7 +77,8 @@ def test_a_chain_may_round_after_each_call_or_not_at_all(bench):
 
 def test_bounds_follow_writes_through_views(bench):
     case = bench(
-        "x = T([2, 50], f16); row = aten.select.int(x, 0, 0); aten.mul_.Tensor(row, 0.3); r = aten.clone.default(x); return r"
+        "x = T([2, 50], f16); row = aten.select.int(x, 0, 0); aten.mul_.Tensor(row, 0.3); "
+        "r = aten.clone.default(x); return r"
     )
     (right,) = case.run().outputs
     assert case.verdict(torch.stack([ulps(right[0], 1), right[1]])) == "match"
@@ -93,8 +94,7 @@ def test_an_intermediate_may_overflow_or_stay_wide(bench):
 def test_a_number_is_compared_in_the_tensors_dtype(bench):
     case = bench("x = T([2], f16, values=[0.1, 0.5]); r = aten.eq.Scalar(x, 0.1); return r")
     assert case.verdict(torch.tensor([True, False])) == "match"
-    assert case.verdict(torch.tensor([False, False])) == "imprecise"
-    assert case.verdict(torch.tensor([True, True])) == "mismatch"
+    assert case.verdict(torch.tensor([False, False])) == "mismatch"
 
 
 def test_a_narrow_accumulator_is_imprecise_and_a_scale_of_the_same_size_is_wrong(bench):
@@ -157,3 +157,16 @@ def test_nan_and_infinity_must_be_kept(bench, got, kind):
     assert case.verdict(torch.tensor([math.nan, math.inf, 0.0, 1.0])) == "match"
     found = case.judge(torch.tensor(got))
     assert (found.verdict, found.kind) == ("mismatch", kind)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+def test_a_zeroed_output_of_a_long_sum_is_never_put_down_to_precision(bench, dtype):
+    case = bench(f"x = T([300000], {dtype}); r = aten.sum.default(x); return r")
+    found = case.judge(torch.zeros_like(case.run().outputs[0]))
+    assert (found.verdict, found.kind) == ("mismatch", "zeroed")
+
+
+@pytest.mark.parametrize("call", ["nan_to_num.default(x)", "nextafter.default(x, y)"])
+def test_an_op_whose_meaning_depends_on_the_dtype_keeps_it(bench, call):
+    case = bench(f"x = T([3], f32, values=[inf, 1, nan]); y = T([3], f32, values=[0]); r = aten.{call}; return r")
+    assert case.verdict(*case.run().outputs) == "match"

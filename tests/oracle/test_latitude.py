@@ -58,7 +58,8 @@ def test_a_random_result_is_judged_by_its_distribution(bench):
 
 def test_only_what_is_written_to_new_memory_is_checked(bench):
     case = bench(
-        "x = T([3], f32); r = aten.new_empty.default(x, [2, 3]); row = aten.select.int(r, 0, 0); aten.copy_.default(row, x); return r"
+        "x = T([3], f32); r = aten.new_empty.default(x, [2, 3]); row = aten.select.int(r, 0, 0); "
+        "aten.copy_.default(row, x); return r"
     )
     junk = torch.full((3,), torch.nan)
     assert case.verdict(torch.stack([case.inputs[0], junk])) == "match"

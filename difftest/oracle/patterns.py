@@ -1,0 +1,88 @@
+"""Patterns that tell the errors of low precision from faults of the same size."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from difftest.inputs.domains import is_inexact
+from difftest.inputs.tensors import chunks
+from difftest.oracle.diagnosis import uniform_scale
+from difftest.oracle.elements import Block, blocks
+from difftest.oracle.expected import Expected
+from difftest.oracle.pairs import Pair
+
+# A sloppy sum is allowed large errors, but they do not line up as one factor. These are the largest factors, less 1,
+# that rounding a shared divisor explains.
+_SUMMED_SCALE = {torch.float16: 2**-8, torch.bfloat16: 2**-6, torch.float32: 2**-8, torch.float64: 2**-22}
+# TF32 rounds each operand on its own, so narrow arithmetic explains no uniform scale of an f32 result.
+_NARROW_SCALE = {torch.float32: 0.0}
+
+
+def is_no_rounding(pair: Pair, has_sums: bool) -> bool:
+    """Whether the wrong tensor has a pattern that no arithmetic explains, however large its bounds are."""
+    return _saturates(pair) or _is_blank(pair) or (has_sums and _is_scaled(pair, _SUMMED_SCALE))
+
+
+def _is_blank(pair: Pair) -> bool:
+    """All zeros, where the result is not small enough to be flushed."""
+    dtype = pair.expected.dtype
+    if not is_inexact(dtype) or pair.got.any():
+        return False
+    spans = ((block.wanted.abs(), block.allowance) for block in blocks(pair.got, pair.expected))
+    return any((size > 16 * allowance + torch.finfo(dtype).tiny ** 0.5).any() for size, allowance in spans)
+
+
+def _saturates(pair: Pair) -> bool:
+    """No rounding turns an infinity into the largest finite number."""
+    dtype = pair.expected.dtype
+    return dtype.is_floating_point and any(
+        (block.wrong & (block.got.abs() == torch.finfo(dtype).max) & block.wanted.to(dtype).isinf()).any()
+        for block in blocks(pair.got, pair.expected)
+    )
+
+
+def _is_scaled(pair: Pair, limits: dict[torch.dtype, float]) -> bool:
+    factor = uniform_scale(pair.got, pair.expected) if pair.expected.dtype in limits else None
+    return factor is not None and abs(factor - 1) > limits[pair.expected.dtype]
+
+
+def is_bfloat(got: Tensor) -> bool:
+    if got.dtype not in (torch.float16, torch.float32, torch.float64):
+        return False
+    return all(
+        torch.equal(got[at].nan_to_num(0, 0, 0).bfloat16().to(got.dtype), got[at].nan_to_num(0, 0, 0))
+        for at in chunks(got.shape)
+    )
+
+
+def looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
+    """Whether errors that narrow arithmetic is large enough for also have its pattern."""
+    got, dtype = sound.got, careless.dtype
+    if not is_inexact(dtype) or narrow.bound is None:
+        return True
+    if _is_scaled(sound, _NARROW_SCALE):
+        return False
+
+    # Rounding errors are widespread, or else graded: some elements are only just worse than a sound backend's.
+    wrong = nearly = 0
+    for block in blocks(got, sound.expected):
+        wrong += int(block.wrong.sum())
+        nearly += int((~block.wrong & (block.error > block.allowance - block.spacing) & (block.error > 0)).sum())
+    if 10 * nearly >= wrong or 20 * wrong >= got.numel():
+        return True
+
+    # Narrow arithmetic also leaves its mark on the other elements that are as much at risk as the wrong ones.
+    def risks() -> Iterator[tuple[Block, Tensor]]:
+        for strict, loose in zip(blocks(got, careless), blocks(got, narrow), strict=True):
+            counts = (loose.allowance < strict.wanted.abs() * 2**20) & strict.wanted.isfinite()
+            yield strict, torch.where(counts, loose.allowance / strict.spacing, math.nan)
+
+    least = min(float(risk.nan_to_num(math.inf).where(block.wrong, math.inf).min()) for block, risk in risks())
+    peers = marked = 0
+    for block, risk in risks():
+        off = block.error > (block.spacing / 2 if torch.finfo(dtype).bits == 16 else block.allowance)
+        peers += int((risk >= least).sum())
+        marked += int(((risk >= least) & off).sum())
+    return 50 * marked >= peers

@@ -1,0 +1,88 @@
+"""Calling an operator in f64 so that it means what it does in the recorded dtype."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch.utils._pytree import tree_map
+
+from difftest.aten import bind
+from difftest.aten.interpret import tensors_in
+from difftest.aten.tables import base_name
+from difftest.inputs.domains import is_inexact
+from difftest.oracle.arithmetic import widened
+from difftest.oracle.elementwise import is_elementwise
+
+# The dtype that a value has when the program runs as recorded.
+DTypeOf = Callable[[Tensor], torch.dtype]
+Call = tuple[list[Any], dict[str, Any]]
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# These round nothing, but choose by the dtype: the next number, or the pixel at a coordinate.
+_CHOOSES_BY_DTYPE = ("nextafter", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
+
+
+def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> tuple[Call, Tensor | None]:
+    """The arguments for the reference, and another result that is as right as theirs, if there is one."""
+    call = tree_map(lambda value: widened(value) if isinstance(value, torch.dtype) else value, call)
+    name, arguments = base_name(op), bind(op, *call)
+    if pinned := _pinned(name, arguments, dtype_of):
+        call = list((arguments | pinned).values()), {}
+    rounded = _in_common_dtype(call, dtype_of, result) if is_elementwise(op) else None
+    if rounded is None:
+        return call, None
+    # Comparing with a number must round it, or eq(x, 0.1) would never hold. Elsewhere a kernel may skip the cast.
+    if name in _COMPARISONS and len(operands := tensors_in(call[0])) == 1 and is_inexact(operands[0].dtype):
+        return rounded, None
+    args, kwargs = tree_map(lambda value: value.clone() if isinstance(value, Tensor) else value, rounded)
+    return call, op(*args, **kwargs)
+
+
+def as_recorded(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor | None:
+    """The result in the recorded dtype, for an operator whose f64 result would be another one, not a finer one."""
+    if base_name(op) not in _CHOOSES_BY_DTYPE:
+        return None
+    args, kwargs = tree_map(lambda v: v.to(dtype_of(v), copy=True) if isinstance(v, Tensor) else v, call)
+    result: Tensor = op(*args, **kwargs)
+    return result
+
+
+def _pinned(name: str, a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
+    """Arguments whose meaning depends on the dtype."""
+    if a.get("half_to_float"):
+        return {"half_to_float": False}
+    if name == "nan_to_num" and is_inexact(a["self"].dtype):
+        top = torch.finfo(dtype_of(a["self"])).max
+        return {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if a[key] is None}
+    return {}
+
+
+def _in_common_dtype(call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> Call | None:
+    """The arguments rounded to the dtype in which an elementwise call computes, if that changes any."""
+    numbers = [value for value in call[0] if isinstance(value, Tensor | int | float)]
+    stand_ins = [torch.empty([1] * min(v.dim(), 1), dtype=dtype_of(v)) if isinstance(v, Tensor) else v for v in numbers]
+    common = elementwise_dtypes(*stand_ins, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
+    if not any(is_inexact(tensor.dtype) for tensor in tensors_in(numbers)):
+        # Integers become the default dtype, which is f64 only while the reference runs.
+        common = torch.float32 if common.is_floating_point or (result and result.is_floating_point) else common
+    if not common.is_floating_point:
+        return None
+    changed = False
+
+    def rounded(value: Any) -> Any:
+        nonlocal changed
+        if isinstance(value, Tensor) and value.dtype != torch.bool and dtype_of(value) != common:
+            narrow = value.to(common).double()
+            if not torch.equal(narrow, value.double()):
+                changed, value = True, narrow
+        elif type(value) in (int, float):
+            number = torch.tensor(float(value)).to(common).item()
+            if number != value and value == value:
+                changed, value = True, number
+        return value
+
+    values: Call = tree_map(rounded, call)
+    return values if changed else None
