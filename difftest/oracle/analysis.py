@@ -136,7 +136,7 @@ class Analysis(TorchDispatchMode):
         if unsure_index:
             bounds = [OPEN] * len(results)
         elif not operation.bounds and not any(is_inexact(t.dtype) for t in [*results, *operation.operands.values()]):
-            bounds = [None] * len(results)
+            bounds = sums.integer_overflow(operation)
         else:
             bounds = rule(operation)
         for target, result in zip(targets, results[len(results) - len(targets) :], strict=True):

@@ -83,17 +83,18 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return all(torch.equal(bits(first[index]), bits(second[index])) for index in chunks(first.shape, 16 * CHUNK))
 
 
-def largest_finite(values: Tensor) -> float:
-    return float(values.nan_to_num(0.0, 0.0).max())
+def divergence(got: Tensor, eager: Tensor, expected: Expected, finite: bool) -> tuple[float, ...]:
+    """The largest absolute, relative and ULP distance from eager, over the elements that are defined.
 
-
-def divergence(got: Tensor, eager: Tensor, expected: Expected) -> tuple[float, float, float]:
-    """The largest absolute, relative and ULP distance from eager, over the elements that are defined and finite."""
-    worst = (0.0, 0.0, 0.0)
+    A NaN or an infinity on one side only makes them infinite, unless just the `finite` elements are to count.
+    """
+    worst: tuple[float, ...] = (0.0, 0.0, 0.0)
     if same_bits(got, eager):
         return worst
     for block in blocks(got, Expected(eager, expected.bound, expected.dtype)):
+        if not finite and block.error.isinf().any():
+            return (math.inf,) * 3
         size = block.wanted.abs() if is_inexact(expected.dtype) else block.wanted.double().abs()
         found = (block.error, block.error / size, block.error / block.spacing)
-        worst = tuple(map(max, worst, map(largest_finite, found)))  # type: ignore[assignment]
+        worst = tuple(max(old, float(new.nan_to_num(0.0, 0.0).max())) for old, new in zip(worst, found, strict=True))
     return worst

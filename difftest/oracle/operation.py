@@ -50,11 +50,11 @@ class Operation:
         self.returned, self.results = self._call({})
         """`results` has the tensors that were returned, then what was written."""
 
-    def rerun(self, changes: Mapping[Key, Tensor]) -> list[Tensor]:
-        """The results with some operands replaced."""
+    def rerun(self, changes: Mapping[Key, Any]) -> list[Tensor]:
+        """The results with some arguments replaced."""
         return self._call(changes)[1]
 
-    def _call(self, changes: Mapping[Key, Tensor]) -> tuple[Any, list[Tensor]]:
+    def _call(self, changes: Mapping[Key, Any]) -> tuple[Any, list[Tensor]]:
         changes = {**changes, **{key: changes.get(key, self.operands[key]).clone() for key in self._written}}
 
         def value(name: str, given: Any) -> Any:

@@ -178,3 +178,13 @@ def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
         longest = torch.diff(a.offsets, append=a.offsets.new_tensor([len(a.indices)])).max() if len(a.offsets) else 1
         return _Sum(lambda *_: int(longest), averages=True)(operation)
     return elementwise.moved(operation) if a.mode == 2 else _counted(operation)
+
+
+def integer_overflow(operation: Operation) -> Sequence[Tensor | None]:
+    """Integers are exact, but a signed sum that overflows wraps in one backend and saturates in another."""
+    name, results = base_name(operation.op), operation.results
+    if name not in ("sum", "cumsum", "mm", "bmm", "mv", "dot") or results[0].dtype not in (torch.int32, torch.int64):
+        return [None] * len(results)
+    sizes = {key: tensor.double().abs() for key, tensor in operation.operands.items()}
+    (gross,) = operation.rerun({**sizes, ("dtype", 0): None})
+    return [torch.where(gross > torch.iinfo(results[0].dtype).max, OPEN, 0.0).double()]

@@ -8,7 +8,7 @@ import torch
 from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.diagnosis import Diagnosis, diagnose
-from difftest.oracle.elements import blocks, divergence, largest_finite, passes, same_bits
+from difftest.oracle.elements import blocks, divergence, passes, same_bits
 from difftest.oracle.expected import Distribution, Observation, Reference
 from difftest.oracle.pairs import Pair, pairs
 from difftest.oracle.patterns import is_bfloat, is_no_rounding, looks_rounded
@@ -65,10 +65,11 @@ def _measured(found: list[Pair]) -> tuple[Judgement, bool]:
     for pair in found:
         for block in blocks(pair.got, pair.expected):
             within = within and not block.wrong.any()
-            error = max(error, largest_finite(block.error / block.spacing))
+            error = max(error, float((block.error / block.spacing).max()))
     judgement = Judgement("match", ref_max_ulp=error)
     if all(pair.eager is not None for pair in found):
-        figures = [divergence(pair.got, pair.eager, pair.expected) for pair in found if pair.eager is not None]
+        # Where the backend is right, a NaN that only eager has is eager's affair.
+        figures = [divergence(p.got, p.eager, p.expected, finite=within) for p in found if p.eager is not None]
         judgement.max_abs, judgement.max_rel, judgement.max_ulp = map(max, zip((0.0,) * 3, *figures, strict=True))
     return judgement, within
 
@@ -116,8 +117,6 @@ def _described(figures: Judgement, verdict: str, candidates: list[Pair], cause: 
         reason += f"; likely cause: {kind}"
     if pair.eager is not None and same_bits(pair.got[diagnosis.worst], pair.eager[diagnosis.worst]):
         reason += "; eager is wrong in the same way"
-    elif pair.eager is not None and verdict == "mismatch" and not passes(pair.eager.to(pair.got.device), pair.expected):
-        reason += "; eager also departs from the reference"
     worst = {"tensor": pair.label, "index": list(diagnosis.worst), "value": f"{diagnosis.got:.4g}"}
     return replace(figures, verdict=verdict, reason=reason, kind=kind and kind.split(",")[0], worst=worst)
 

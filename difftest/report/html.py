@@ -1,5 +1,6 @@
 """One self-contained page: totals, an op-by-backend matrix, and every case."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,6 +69,8 @@ def _groups(run: StoredRun) -> list[_Group]:
 def _figure(value: float | None) -> str:
     if value is None:
         return ""
+    if math.isinf(value):
+        return "∞"
     return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}"
 
 

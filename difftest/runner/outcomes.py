@@ -35,7 +35,11 @@ def weakness(eager: Sequence[Outcome]) -> str | None:
 def note_agreement(outcomes: Mapping[str, Outcome], families: Mapping[str, str]) -> None:
     """The reference is eager's own kernel. If independent compilers agree against it, and none with it, suspect it."""
     verdicts = {label: outcome.verdict for label, outcome in outcomes.items()}
-    if verdicts.pop(EAGER, None) == "mismatch" or {"match", "imprecise"} & set(verdicts.values()):
+    eager_is_wrong = verdicts.pop(EAGER, None) == "mismatch"
+    right = [label for label, verdict in verdicts.items() if verdict in ("match", "imprecise")]
+    if eager_is_wrong and right:
+        outcomes[EAGER].fields["reason"] += f"; eager is the wrong one: the reference agrees with {' and '.join(right)}"
+    if eager_is_wrong or right:
         return
     groups: dict[str, list[str]] = {}
     for label, outcome in outcomes.items():

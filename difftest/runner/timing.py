@@ -14,6 +14,7 @@ from difftest.runner.protocol import Executable
 _FEWEST, _MOST = 6, 200
 _TIGHT = 1.05
 _TIME_CAP = 0.05
+_SHORT_US = 1000
 _HEARTBEAT = 0.25
 
 
@@ -39,6 +40,11 @@ class Clock:
         self._loaded = self._executable.load(self._tensors)
 
     def __call__(self) -> float:
+        # A short call that follows the other side's would mostly measure cold caches.
+        first = self._once()
+        return self._once() if first < _SHORT_US else first
+
+    def _once(self) -> float:
         if self._writes:  # repeating an in-place op would drift toward zeros, subnormals or infinities
             self._load()
         if time.perf_counter() - self._announced > _HEARTBEAT:  # --timeout is for one call, not for all of them
@@ -62,13 +68,12 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
     return ordered[skip], ordered[-1 - skip]
 
 
-def measure(backend: Clock, eager: Clock | None = None) -> dict[str, float]:
+def measure(backend: Callable[[], float], eager: Callable[[], float] | None = None) -> dict[str, float]:
     """The timing fields of a result. Pairs are taken until the interval is tight, or the time cap is reached."""
     clocks = [backend] if eager is None else [backend, eager]
     for clock in clocks:
-        if clock() < 1e5:
-            clock()
-    samples: dict[Clock, list[float]] = {clock: [] for clock in clocks}
+        clock()
+    samples: dict[object, list[float]] = {clock: [] for clock in clocks}
     deadline = time.perf_counter() + _TIME_CAP
     while True:
         # Whichever goes first finds colder caches, so they take turns.

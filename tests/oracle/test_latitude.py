@@ -108,3 +108,11 @@ def test_a_case_that_could_not_show_a_fault_is_weak(bench, call, expected):
 def test_the_manual_names_every_rule():
     manual = (Path(__file__).parents[2] / "docs" / "verdicts.md").read_text()
     assert [rule.id for rule in RULES if f"`{rule.id}`" not in manual] == []
+
+
+def test_a_signed_sum_that_overflows_may_wrap_or_saturate(bench):
+    case = bench(
+        f"x = T([2, 2], i64, values=[{2**62}, {2**62 + 2**61}, 1, 2]); r = aten.sum.dim_IntList(x, [1]); return r"
+    )
+    assert case.verdict(torch.tensor([2**63 - 1, 3])) == case.verdict(*case.run().outputs) == "match"
+    assert case.verdict(torch.tensor([0, 4])) == "mismatch"

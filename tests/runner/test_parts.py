@@ -74,3 +74,9 @@ def test_an_option_goes_to_a_backends_variants_or_to_the_one_named():
         "inductor+dynamic": {"cpp.simdlen": "1", "a": "b=c"},
         "onnxruntime": {"x": "1"},
     }
+
+
+def test_eager_is_called_wrong_when_the_compilers_side_with_the_reference():
+    outcomes = {"eager": Outcome("mismatch", {"reason": "off"}), "xla": Outcome("match")}
+    note_agreement(outcomes, {name: name for name in outcomes})
+    assert outcomes["eager"].fields["reason"] == "off; eager is the wrong one: the reference agrees with xla"
