@@ -1,5 +1,6 @@
 """Calls that are valid as recorded only on CUDA, or only in f16, and what runs in their place."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +44,9 @@ def adapt(program: Program, device: str, notes: list[str]) -> Program:
     for call in program.calls:
         if device == "cpu" and "cudnn_" in call.op:
             raise NotRunnable(f"{call.op} needs CUDA: it has only a cuDNN kernel")
-        if call.op == "aten._cudnn_rnn_backward.default" and recorded(call).reserve.name in dict(program.inputs):
+        if call.op == "aten._cudnn_rnn_backward.default" and recorded(call).reserve in [
+            Ref(name) for name, _ in program.inputs
+        ]:
             raise NotRunnable(
                 "no valid input: the reserve has cuDNN's private layout, so only a forward call can fill it"
             )
@@ -117,14 +120,19 @@ def _fft_on_cuda(call: Call, a: Arguments, editor: Editor) -> str | None:
 
 @_dense("_sparse_coo_tensor_with_dims_and_tensors")
 def _sparse_constructor(call: Call, a: Arguments, editor: Editor) -> str | None:
-    dtype = _dtype(editor, a.values)
-    if dtype is None:
+    meta = editor.meta(a.values)
+    if meta is None or not meta.dim() or not a.sparse_dim:
         return None
+    dtype, step = meta.dtype, editor.temporary
     # The sparse tensor holds its duplicate entries exactly, so their sum must not be rounded term by term.
-    wide = Symbol("f32" if dtype in _NARROW else SHORT_NAMES[dtype])
-    values: Ref = editor.temporary("aten._to_copy.default", a.values, dtype=wide)
-    zeros = editor.temporary("aten.new_zeros.default", values, a.size)
-    rows = tuple(editor.temporary("aten.select.int", a.indices, 0, dim) for dim in range(a.sparse_dim))
-    total = editor.temporary("aten.index_put.default", zeros, rows, values, True)
+    values = step("aten._to_copy.default", a.values, dtype=Symbol("f32")) if dtype in _NARROW else a.values
+    row = step("aten.select.int", a.indices, 0, 0)
+    for dim in range(1, a.sparse_dim):
+        row = step("aten.add.Tensor", step("aten.select.int", a.indices, 0, dim), row, alpha=a.size[dim])
+    # Not index_put: ONNX Runtime's kernel for it has a race, which would be reported for an op that never calls it.
+    column = step("aten.view.default", row, (len(meta), *[1] * a.dense_dim))
+    places = step("aten.expand.default", column, tuple(meta.shape))
+    zeros = step("aten.new_zeros.default", values, (math.prod(a.size[: a.sparse_dim]), *a.size[a.sparse_dim :]))
+    total = step("aten.view.default", step("aten.scatter_add.default", zeros, 0, places, values), a.size)
     editor.emit(Call("aten._to_copy.default", (total,), (("dtype", Symbol(SHORT_NAMES[dtype])),), call.target))
     return "the dense equivalent of the sparse tensor"
