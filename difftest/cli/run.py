@@ -20,7 +20,7 @@ from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, say
 from difftest.errors import UsageError
 from difftest.runner.identity import identity, record
-from difftest.runner.lane import INTERNAL
+from difftest.runner.messages import INTERNAL
 from difftest.runner.pool import Pool, cores
 from difftest.runner.registry import choose_backends
 from difftest.runner.settings import EAGER, PROFILES, BackendSpec, Settings

@@ -57,23 +57,25 @@ def is_bfloat(got: Tensor) -> bool:
     )
 
 
-def looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
-    """Whether errors that narrow arithmetic is large enough for also have its pattern."""
-    got, dtype = sound.got, careless.dtype
-    if not is_inexact(dtype) or narrow.bound is None:
-        return True
-    if _is_scaled(sound, _NARROW_SCALE):
-        return False
-
-    # Rounding errors are widespread, or else graded: some elements are only just worse than a sound backend's.
+def is_widespread(sound: Pair) -> bool:
+    """Whether the errors have rounding's usual pattern: many, or graded from barely too large upward."""
     wrong = nearly = 0
-    for block in blocks(got, sound.expected):
+    for block in blocks(sound.got, sound.expected):
         wrong += int(block.wrong.sum())
         nearly += int((~block.wrong & (block.error > block.allowance - block.spacing) & (block.error > 0)).sum())
-    if 10 * nearly >= wrong or 20 * wrong >= got.numel():
-        return True
+    return 10 * nearly >= wrong or 20 * wrong >= sound.got.numel()
 
-    # Narrow arithmetic also leaves its mark on the other elements that are as much at risk as the wrong ones.
+
+def looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
+    """Whether errors that narrow arithmetic is large enough for also have its pattern."""
+    if not is_inexact(careless.dtype) or narrow.bound is None:
+        return True
+    return not _is_scaled(sound, _NARROW_SCALE) and (is_widespread(sound) or _marks_peers(sound.got, careless, narrow))
+
+
+def _marks_peers(got: Tensor, careless: Expected, narrow: Expected) -> bool:
+    """Narrow arithmetic also leaves its mark on the other elements that are as much at risk as the wrong ones."""
+
     def risks() -> Iterator[tuple[Block, Tensor]]:
         for strict, loose in zip(blocks(got, careless), blocks(got, narrow), strict=True):
             counts = (loose.allowance < strict.wanted.abs() * 2**20) & strict.wanted.isfinite()
@@ -82,7 +84,7 @@ def looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
     least = min(float(risk.nan_to_num(math.inf).where(block.wrong, math.inf).min()) for block, risk in risks())
     peers = marked = 0
     for block, risk in risks():
-        off = block.error > (block.spacing / 2 if torch.finfo(dtype).bits == 16 else block.allowance)
+        off = block.error > (block.spacing / 2 if torch.finfo(careless.dtype).bits == 16 else block.allowance)
         peers += int((risk >= least).sum())
         marked += int(((risk >= least) & off).sum())
     return 50 * marked >= peers

@@ -1,5 +1,7 @@
 """The verdict on one run of one backend."""
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from difftest.oracle.diagnosis import Diagnosis, diagnose
 from difftest.oracle.elements import blocks, divergence, passes, same_bits
 from difftest.oracle.expected import Distribution, Observation, Reference
 from difftest.oracle.pairs import Pair, pairs
-from difftest.oracle.patterns import is_bfloat, is_no_rounding, looks_rounded
+from difftest.oracle.patterns import is_bfloat, is_no_rounding, is_widespread, looks_rounded
 from difftest.oracle.positions import sample_problem
 from difftest.oracle.reference import reference as compute_reference
 
@@ -78,35 +80,39 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
     """Find the least lossy arithmetic that explains the errors. If none does, they are a mismatch."""
     dtypes = [expected.dtype for expected in reference.outputs]
 
+    @functools.cache
     def under(arithmetic: Arithmetic) -> list[Pair]:
         looser = compute_reference(reference.program, reference.inputs, sound[0].got.device, dtypes, arithmetic)
         return [replace(pair, eager=same.eager) for pair, same in zip(pairs(seen, looser), sound, strict=True)]
 
-    def all_pass(candidates: list[Pair]) -> bool:
-        return all(passes(pair.got, pair.expected) for pair in candidates)
+    def failing(candidates: list[Pair], among: Iterable[int]) -> list[int]:
+        return [n for n in among if not passes(candidates[n].got, candidates[n].expected)]
 
-    failing = [n for n, pair in enumerate(sound) if not passes(pair.got, pair.expected)]
-    for pair in (sound[n] for n in failing):
-        if is_no_rounding(pair, reference.has_sums):
-            return _described(figures, "mismatch", [pair])
-    careless = under(Arithmetic.CARELESS)
-    if all_pass(careless):
-        if all(pair.expected.dtype == torch.float16 for pair in sound):  # too coarse to tell these causes apart
-            return _described(figures, "imprecise", sound, f"{Arithmetic.NARROW.value}, or a less accurate algorithm")
-        cause = Arithmetic.FLUSHING if all_pass(under(Arithmetic.FLUSHING)) else Arithmetic.CARELESS
+    wrong = failing(sound, range(len(sound)))
+    if certain := [sound[n] for n in wrong if is_no_rounding(sound[n], reference.has_sums)]:
+        return _described(figures, "mismatch", certain)
+    cause = Arithmetic.BFLOAT if all(is_bfloat(sound[n].got) for n in wrong) else Arithmetic.NARROW
+    # f16 is too coarse to tell a careless algorithm from a narrow one, and the second is far more common.
+    is_f16 = all(sound[n].expected.dtype == torch.float16 for n in wrong)
+    if is_f16 and all(is_widespread(sound[n]) for n in wrong) and not failing(under(cause), wrong):
         return _described(figures, "imprecise", sound, cause.value)
-    failing = [n for n, pair in enumerate(careless) if not passes(pair.got, pair.expected)]
-    cause = Arithmetic.BFLOAT if all(is_bfloat(careless[n].got) for n in failing) else Arithmetic.NARROW
+    careless = under(Arithmetic.CARELESS)
+    left = failing(careless, wrong)
+    if not left:
+        flushes = not is_f16 and not failing(under(Arithmetic.FLUSHING), wrong)
+        return _described(figures, "imprecise", sound, (Arithmetic.FLUSHING if flushes else Arithmetic.CARELESS).value)
     narrow = under(cause)
-    if all(passes(narrow[n].got, narrow[n].expected) for n in failing):
-        if all(looks_rounded(sound[n], careless[n].expected, narrow[n].expected) for n in failing):
-            return _described(figures, "imprecise", [careless[n] for n in failing], cause.value)
-        return _described(figures, "mismatch", sound)
-    worst = next(n for n in failing if not passes(narrow[n].got, narrow[n].expected))
-    # If narrow arithmetic explains nearly all of the errors, the rest are the ones to look at.
-    few, many = (diagnose(pair.got, pair.expected) for pair in (narrow[worst], careless[worst]))
-    assert few is not None and many is not None
-    return _described(figures, "mismatch", [(narrow if 100 * few.count < many.count else careless)[worst]])
+    if unexplained := failing(narrow, left):
+        # If narrow arithmetic explains nearly all of the errors, the rest are the ones to look at.
+        few, many = narrow[unexplained[0]], careless[unexplained[0]]
+        return _described(figures, "mismatch", [few if 100 * _count_wrong(few) < _count_wrong(many) else many])
+    if all(looks_rounded(sound[n], careless[n].expected, narrow[n].expected) for n in left):
+        return _described(figures, "imprecise", [careless[n] for n in left], cause.value)
+    return _described(figures, "mismatch", sound)
+
+
+def _count_wrong(pair: Pair) -> int:
+    return sum(int(block.wrong.sum()) for block in blocks(pair.got, pair.expected))
 
 
 def _described(figures: Judgement, verdict: str, candidates: list[Pair], cause: str | None = None) -> Judgement:

@@ -1,6 +1,7 @@
 """A lane: one worker for each backend, taking one case at a time through every draw."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,12 @@ from typing import Any
 
 from difftest.program import Program
 from difftest.runner.gates import Memory, Quiet
-from difftest.runner.messages import InternalFault, Outcome, Plan, WorkerLost, failure
+from difftest.runner.messages import INTERNAL, InternalFault, Outcome, Plan, WorkerLost, failure
 from difftest.runner.outcomes import combined, note_agreement, weakness
 from difftest.runner.processes import Worker
 from difftest.runner.settings import EAGER, Settings
 from difftest.store import COMPARED, Result
 
-INTERNAL = "fault of difftest"
 Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
 
 
@@ -44,6 +44,15 @@ def _internal(fault: InternalFault) -> Outcome:
     outcome = failure("skipped", f"{INTERNAL}: {str(fault).strip().splitlines()[-1]}", kind=INTERNAL)
     outcome.code = str(fault)
     return outcome
+
+
+def _answer(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except InternalFault as fault:
+        return _internal(fault)
+    except WorkerLost as lost:
+        return failure(lost.verdict, str(lost))
 
 
 class _CaseRun:
@@ -87,20 +96,24 @@ class _CaseRun:
     def _profile(self, profile: str, wanted: list[str]) -> None:
         lane = self._lane
         seen: dict[str, list[Outcome]] = {label: [] for label in lane.workers}
-        refusal = None
+        refusals: list[Outcome] = []
         for index in range(self._plan.draws.get(profile, 0)):
             if all(label in self._ended for label in wanted):
                 break
             found = self._draw(profile, index, [label for label in wanted if label != EAGER])
-            if isinstance(found, Outcome):
-                refusal = found
-                continue
-            for label, outcome in found.items():
-                seen[label].append(outcome)
-                if outcome.fatal:
-                    self._ended[label] = outcome
+            if isinstance(found, dict):
+                for label, outcome in found.items():
+                    if outcome.fatal:
+                        self._ended[label] = outcome
+                    else:
+                        seen[label].append(outcome)
+            elif found.fields.get("kind") == INTERNAL:
+                self._end_all(found)
+            else:
+                refusals.append(found)
         # A draw that eager rejects is no valid input. The profile is skipped only if it has no other.
-        outcomes = {label: combined(seen[label] or [self._ended.get(label) or refusal]) for label in wanted}  # type: ignore[list-item]
+        ended = {label: [outcome] for label, outcome in self._ended.items()}
+        outcomes = {label: combined(seen[label] + ended.get(label, []) or refusals) for label in wanted}
         self._time(outcomes)
         settings, weak = lane.settings, weakness(seen[EAGER])
         common = {"device": lane.device, "dtype": settings.dtype, "seed": settings.seed, "threads": settings.threads}
@@ -123,13 +136,12 @@ class _CaseRun:
         try:
             judged = lane.call(EAGER, "expect", self._program, profile, index, path)
         except InternalFault as fault:
-            self._end_all(_internal(fault))
             return _internal(fault)
         except WorkerLost as lost:
             # Eager may have corrupted its process without dying at once. A new one shows whether the reference can run.
             eager = eager or failure(lost.verdict, str(lost))
             judged = self._guarded(EAGER, "expect", profile, index, path, rerun=False)
-            if judged is not None:
+            if judged is not None and judged.verdict != "skipped":
                 judged = failure("skipped", f"no reference: in f64, {judged.fields['reason']}")
         if judged is not None and judged.verdict == "skipped":
             if eager is not None and eager.verdict in ("crash", "timeout"):
@@ -143,35 +155,25 @@ class _CaseRun:
 
     def _guarded(self, label: str, method: str, *args: Any, rerun: bool = True) -> Any:
         """The worker's answer, or the outcome of its death. A crash is tried again in a new process."""
-        try:
-            return self._lane.call(label, method, self._program, *args)
-        except InternalFault as fault:
-            return _internal(fault)
-        except WorkerLost as lost:
-            outcome = failure(lost.verdict, str(lost))
-        if rerun and outcome.verdict == "crash":
+        outcome = _answer(lambda: self._lane.call(label, method, self._program, *args))
+        if rerun and outcome is not None and outcome.verdict == "crash":
             again = self._guarded(label, method, *args, rerun=False)
             outcome.fields["flaky"] = again is None or again.verdict != "crash"
         return outcome
 
     def _time(self, outcomes: dict[str, Outcome]) -> None:
-        lane = self._lane
         labels = [label for label, o in outcomes.items() if o.verdict in COMPARED and label not in self._speed]
         self._speed |= {label: {} for label in labels}
-        if not labels or not lane.settings.timing:
+        if not labels or not self._lane.settings.timing:
             return
         eager_works = EAGER not in self._ended and (EAGER not in outcomes or outcomes[EAGER].verdict in COMPARED)
-        with lane.quiet.timing():
+        with self._lane.quiet.timing():
             for label in labels:
-                try:
-                    timed = lane.workers[label].call("time", self._program, eager_works)
-                except InternalFault as fault:
-                    timed = _internal(fault)
-                except WorkerLost as lost:
-                    timed = failure(lost.verdict, str(lost))
+                time = functools.partial(self._lane.workers[label].call, "time", self._program)
+                timed = _answer(functools.partial(time, eager_works))
+                if timed.verdict == "crash" and eager_works and label != EAGER:
+                    timed = _answer(functools.partial(time, False))  # eager ran in that process too
                 if timed.verdict == "match":
                     self._speed[label] = timed.fields
-                else:
-                    outcomes[label] = (
-                        combined([outcomes[label], timed]) if outcomes[label].verdict != "mismatch" else outcomes[label]
-                    )
+                elif outcomes[label].verdict != "mismatch":
+                    outcomes[label] = timed

@@ -54,6 +54,10 @@ class WorkerLost(Exception):
         self.verdict = verdict
 
 
+# The kind of a result that an `InternalFault` cost.
+INTERNAL = "fault of difftest"
+
+
 class InternalFault(Exception):
     """difftest's own code raised. The message is the traceback."""
 

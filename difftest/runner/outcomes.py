@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
-from difftest.runner.messages import Outcome
+from difftest.runner.messages import INTERNAL, Outcome
 from difftest.runner.settings import EAGER
 from difftest.store import COMPARED, VERDICTS
 
 _LARGEST = ("max_abs", "max_rel", "max_ulp", "ref_max_ulp")
 
 
+def _rank(outcome: Outcome) -> int:
+    """A fault of difftest's own must not hide behind a milder verdict of another draw."""
+    return VERDICTS.index("error" if outcome.fields.get("kind") == INTERNAL else outcome.verdict)
+
+
 def combined(outcomes: Sequence[Outcome]) -> Outcome:
     """The first of the worst outcomes, with the largest figures of them all."""
-    worst = max(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict))
+    worst = max(outcomes, key=_rank)
     fields = {key: value for outcome in outcomes for key, value in outcome.fields.items() if key == "ran_as"}
     fields |= worst.fields
     for key in _LARGEST:

@@ -187,6 +187,8 @@ class Service:
         try:
             return self.judged(prepared, self.observe(prepared, exhibit.reference.inputs), exhibit)
         except BackendRaised as raised:
+            if exhibit.which.theme != "ordinary":
+                raised.outcome.fields["draw"] = str(exhibit.which)
             return self.failed(prepared, raised)
 
     def time(self, program: Program, against_eager: bool) -> Outcome:

@@ -92,3 +92,29 @@ def test_a_hung_workers_children_die_with_a_killed_run(cli, tmp_path):
     process.kill()
     process.communicate()
     wait_for(lambda: all(map(is_gone, family)))
+
+
+def test_the_other_backends_get_a_verdict_when_eager_crashes(cli, tmp_path):
+    """Workers are the processes that start with -c."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import ctypes, sys\n"
+        "if sys.argv[0] == '-c':\n"
+        "    import difftest_backends.eager as eager\n"
+        "    compile = eager.Eager.compile\n"
+        "    eager.Eager.compile = lambda s, p, x: ctypes.string_at(0) if 'neg' in str(p) else compile(s, p, x)\n"
+    )
+    results = cli.run(PROGRAMS, "--backends", "compile:aot_eager", env={"PYTHONPATH": tmp_path}).worst()
+    assert [results[op, "eager"]["verdict"] for op in ("neg", "sin")] == ["crash", "match"]
+    other = results["neg", "compile:aot_eager"]
+    assert (other["verdict"], other["ref_max_ulp"], other["max_ulp"], other["speedup"]) == ("match", 0, None, None)
+
+
+def test_a_fault_of_difftest_itself_gives_status_3(cli, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif sys.argv[0] == '-c':\n"
+        "    from difftest.inputs.profiles import THEMES\n    del THEMES['huge values']\n"
+    )
+    run = cli.run(PROGRAMS, "--backends", "eager", "--no-timing", "--limit", 1, env={"PYTHONPATH": tmp_path})
+    assert run.status == 3
+    assert [result["verdict"] for result in run.results] == ["match", "skipped"]
+    assert "fault of difftest: KeyError" in run.results[1]["reason"]
