@@ -187,7 +187,7 @@ class Service:
         try:
             return self.judged(prepared, self.observe(prepared, exhibit.reference.inputs), exhibit)
         except BackendRaised as raised:
-            if exhibit.which.theme != "ordinary":
+            if not raised.outcome.fatal:  # then other values may well work
                 raised.outcome.fields["draw"] = str(exhibit.which)
             return self.failed(prepared, raised)
 
