@@ -23,8 +23,10 @@ from torch._dynamo.utils import same
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import base_name
 from difftest.inputs import NotRunnable, copy_of, draw, draws, prepare
+from difftest.inputs.tensors import chunks
 from difftest.oracle import Observation, Reference, judge, reference
 from difftest.oracle.arithmetic import ulp
+from difftest.oracle.elements import same_bits
 from difftest.oracle.latitude import is_unconstrained
 from difftest.oracle.structure import as_declared
 from difftest.program import Program
@@ -91,18 +93,21 @@ def counts(seen: Observation, setting: Setting) -> bool:
     backends = [setting.tensors(observation) for observation in setting.correct.values()]
     base = setting.tensors(setting.trial.correct)
     for n, (got, before, exact) in enumerate(zip(setting.tensors(seen), base, setting.exact, strict=True)):
-        if got is before or torch.equal(got, before):
-            continue
-        inexact = got.is_floating_point() or got.is_complex()
-        spacing = ulp(exact.abs().double().nan_to_num(0.0), got.dtype) if inexact else torch.zeros(())
-        worst = torch.stack([_gap(tensors[n], exact) for tensors in backends]).amax(0)
-        # A result that overflows its dtype is rightly infinite.
-        worst = worst.masked_fill(
-            torch.stack([t[n] == exact.to(got.dtype) for t in backends]).all(0) & before.isinf(), 0
-        )
-        if (_gap(got, before) > 4 * torch.maximum(spacing, worst)).any():
-            return True
+        for index in chunks(got.shape, 2**16):
+            if not same_bits(got[index], before[index]) and _moved(
+                got[index], before[index], exact[index], [t[n][index] for t in backends]
+            ):
+                return True
     return False
+
+
+def _moved(got: Tensor, before: Tensor, exact: Tensor, correct: list[Tensor]) -> bool:
+    inexact = got.is_floating_point() or got.is_complex()
+    spacing = ulp(exact.abs().double().nan_to_num(0.0), got.dtype) if inexact else torch.zeros(())
+    worst = torch.stack([_gap(tensor, exact) for tensor in correct]).amax(0)
+    # A result that overflows its dtype is rightly infinite.
+    worst = worst.masked_fill(torch.stack([t == exact.to(got.dtype) for t in correct]).all(0) & before.isinf(), 0)
+    return bool((_gap(got, before) > 4 * torch.maximum(spacing, worst)).any())
 
 
 def _observed(executable: Executable, inputs: Sequence[Tensor]) -> Observation:
