@@ -23,7 +23,7 @@ from difftest.oracle import elementwise, interpolation, opaque, sums
 from difftest.oracle.arithmetic import Precision
 from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plus
 from difftest.oracle.formulas import FORMULAS
-from difftest.oracle.latitude import is_unconstrained
+from difftest.oracle.latitude import UNINITIALISED, is_unconstrained, latitude
 from difftest.oracle.operation import Operation, Rule
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "offset2bag", "repeats")
@@ -82,6 +82,8 @@ class Analysis(TorchDispatchMode):
             result = op(*args, **kwargs)
             for tensor in [*tensors_in(result), *targets]:
                 self.ledger.set(tensor, OPEN)
+                if latitude(op, arguments) is UNINITIALISED:
+                    tensor.untyped_storage().fill_(0)  # no verdict may depend on what the memory happened to hold
             return result
         if len(targets) == 1 and (pure := _functional(op)) is not None:
             result = self.apply(pure, args, kwargs)

@@ -116,3 +116,10 @@ def test_a_signed_sum_that_overflows_may_wrap_or_saturate(bench):
     )
     assert case.verdict(torch.tensor([2**63 - 1, 3])) == case.verdict(*case.run().outputs) == "match"
     assert case.verdict(torch.tensor([0, 4])) == "mismatch"
+
+
+def test_the_reference_of_new_memory_does_not_depend_on_what_it_held(bench):
+    case = bench("x = T([3], f16); r = aten.new_empty.default(x, [512]); return r")
+    for _ in range(8):
+        torch.full((512,), torch.inf, dtype=torch.float64)  # freed at once, so the allocator hands it out again
+        assert case.verdict(torch.full((512,), 65504.0).half()) == "match"
