@@ -142,6 +142,8 @@ def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: 
         return None
     relative = precision.unit * precision.roundings[2 if is_function else 1 if name in _QUOTIENTS else 0]
     absolute = precision.smallest
+    if name == "sigmoid":
+        absolute += 1 / precision.largest  # 1 / (1 + exp(-x)) is 0 once exp overflows
     factor = getattr(operation.arguments, "other", None)
     if name in ("mul", "div") and isinstance(factor, int | float) and factor and math.isfinite(factor):
         # A factor such as 1 / N can be subnormal, and so keep few digits.

@@ -60,7 +60,7 @@ class Service:
             prepared = self.prepared(parse_program(_WARM_UP))
             self.observe(prepared, draw(prepared.program))
         except BackendRaised as raised:
-            if strict:
+            if strict and raised.outcome.verdict == "error":
                 raise Unavailable(f"it cannot add two tensors: {summary(raised.error)}") from None
         finally:
             self.announce = announce

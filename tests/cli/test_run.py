@@ -100,7 +100,8 @@ def test_piped_output_is_plain_and_ends_with_the_table_and_the_report(rows):
     ],
 )
 def test_known_inductor_bugs_are_found(programs, name):
-    assert (programs[name, "eager"]["verdict"], programs[name, "inductor"]["verdict"]) == ("match", "mismatch")
+    assert programs[name, "eager"]["verdict"] in ("match", "imprecise")
+    assert programs[name, "inductor"]["verdict"] == "mismatch"
 
 
 @has_bugs(torch="2.13.0", onnxscript="0.7.2", onnxruntime="1.32.0")

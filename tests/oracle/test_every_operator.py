@@ -42,4 +42,4 @@ def test_eager_is_right_and_its_result_is_worth_comparing(op):
             assert found.verdict in ("match", "imprecise"), (which, found.reason)
             if profile == "normal" and name not in CONSTANT and seen.outputs[0].numel():
                 assert not weaknesses(expected)
-                assert not any(torch.isnan(output).all() for output in seen.outputs)
+                assert not any(output.numel() and torch.isnan(output).all() for output in seen.outputs)
