@@ -62,7 +62,7 @@ def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtyp
     if bound is not None and not all_finite(bound):
         # An overflow on the way excuses much, but not a result that is clamped where it should be infinite.
         top = torch.finfo(dtype).max
-        clamped = (got.abs() == top) & (size > top)
+        clamped = (got.abs() == top) & (size / 2 > top)
         error.masked_fill_((bound == OPEN) & ~clamped, 0.0)
         allowance.masked_fill_((bound == OPEN) & clamped, 0.0)
     return Block(index, got, wanted, error, allowance, spacing)

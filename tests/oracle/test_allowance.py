@@ -170,3 +170,13 @@ def test_a_zeroed_output_of_a_long_sum_is_never_put_down_to_precision(bench, dty
 def test_an_op_whose_meaning_depends_on_the_dtype_keeps_it(bench, call):
     case = bench(f"x = T([3], f32, values=[inf, 1, nan]); y = T([3], f32, values=[0]); r = aten.{call}; return r")
     assert case.verdict(*case.run().outputs) == "match"
+
+
+def test_a_sum_just_past_the_largest_number_may_round_down_to_it_but_a_far_larger_one_may_not(bench):
+    top = torch.finfo(torch.bfloat16).max
+    got = torch.tensor(top, dtype=torch.bfloat16)
+    for last, verdict in (("1e35, 0", "match"), (f"{top}, {top}", "mismatch")):
+        assert (
+            bench(f"x = T([3], bf16, values=[{top}, {last}]); r = aten.sum.default(x); return r").verdict(got)
+            == verdict
+        )
