@@ -19,6 +19,7 @@ from difftest.aten import bind
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import base_name
 from difftest.inputs.domains import is_inexact
+from difftest.inputs.tensors import storage_of
 from difftest.oracle import elementwise, interpolation, opaque, sums
 from difftest.oracle.arithmetic import Precision
 from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plus
@@ -83,7 +84,7 @@ class Analysis(TorchDispatchMode):
             for tensor in [*tensors_in(result), *targets]:
                 self.ledger.set(tensor, OPEN)
                 if latitude(op, arguments) is UNINITIALISED:
-                    tensor.untyped_storage().fill_(0)  # no verdict may depend on what the memory happened to hold
+                    storage_of(tensor).zero_()  # no verdict may depend on what the memory happened to hold
             return result
         if len(targets) == 1 and (pure := _functional(op)) is not None:
             result = self.apply(pure, args, kwargs)
