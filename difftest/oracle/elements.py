@@ -61,11 +61,16 @@ def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtyp
         allowance = allowance.nan_to_num_(0.0, torch.finfo(size.dtype).max)
     if bound is not None and not all_finite(bound):
         # An overflow on the way excuses much, but not a result that is clamped where it should be infinite.
-        top = torch.finfo(dtype).max
-        clamped = (got.abs() == top) & (size / 2 > top)
+        clamped = is_clamped(got, wanted, dtype)
         error.masked_fill_((bound == OPEN) & ~clamped, 0.0)
         allowance.masked_fill_((bound == OPEN) & clamped, 0.0)
     return Block(index, got, wanted, error, allowance, spacing)
+
+
+def is_clamped(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> Tensor:
+    """Just past the largest number, rounding can land on it too."""
+    top = torch.finfo(dtype).max
+    return (got.abs() == top) & (wanted.abs() / 2 > top)
 
 
 def passes(got: Tensor, expected: Expected) -> bool:

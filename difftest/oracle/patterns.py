@@ -9,7 +9,7 @@ from torch import Tensor
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import chunks
 from difftest.oracle.diagnosis import uniform_scale
-from difftest.oracle.elements import Block, blocks
+from difftest.oracle.elements import Block, blocks, is_clamped
 from difftest.oracle.expected import Expected
 from difftest.oracle.pairs import Pair
 
@@ -35,11 +35,10 @@ def _is_blank(pair: Pair) -> bool:
 
 
 def _saturates(pair: Pair) -> bool:
-    """No rounding turns an infinity into the largest finite number."""
+    """No rounding turns an infinity, or a value far past the range, into the largest finite number."""
     dtype = pair.expected.dtype
     return dtype.is_floating_point and any(
-        (block.wrong & (block.got.abs() == torch.finfo(dtype).max) & block.wanted.to(dtype).isinf()).any()
-        for block in blocks(pair.got, pair.expected)
+        (block.wrong & is_clamped(block.got, block.wanted, dtype)).any() for block in blocks(pair.got, pair.expected)
     )
 
 
