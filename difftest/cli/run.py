@@ -86,7 +86,9 @@ def run(
         in_process=in_process,
     )
     RunStore.check_writable(out or _HOME)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A script that starts the run in the background leaves SIGINT ignored, yet may well use it to stop the run.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with Pool(specs, settings) as pool:
         chosen = select.choose(traces, op, model, case, limit, seed, skip_invalid, pool.problems)
         for problem in chosen.problems:
