@@ -1,7 +1,6 @@
 """The reference result of a program, computed within a bounded amount of memory."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -119,21 +118,21 @@ def _in_slices(
         piece = replace(program, inputs=tuple(specs))
         found = WidenedRun(piece, _shapes(piece), arithmetic, named).run(parts, device)
         for n, expected in enumerate(found.outputs):
-            outputs[n] = _joined(outputs.get(n), expected, output_dims[n], start, length, math.ceil(length / step))
+            outputs[n] = _joined(outputs.get(n), expected, output_dims[n], start, length)
         for n, expected in found.written.items():
             is_result = len(call.names) == 1 and program.outputs == call.names
-            changed[n] = outputs[0] if is_result else _joined(changed.get(n), expected, input_dims[n], start, length, 1)
+            changed[n] = outputs[0] if is_result else _joined(changed.get(n), expected, input_dims[n], start, length)
     return Reference(program, list(inputs), list(outputs.values()), changed, found.has_sums)
 
 
-def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int, length: int, count: int) -> Expected:
+def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int, length: int) -> Expected:
     if dim is None:
         value = (
             part.value.to(torch.promote_types(part.value.dtype, torch.float64))
             if part.bound is not None
             else part.value
         )
-        # The slice's bound counts a rounding to the stored dtype, and the whole sum has only one of those.
+        # The slices' errors are independent, so their bounds add in quadrature.
         bound = None if part.bound is None else part.bound.double()
         if whole is None:
             return Expected(value, bound, part.dtype)
