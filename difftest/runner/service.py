@@ -42,6 +42,11 @@ class Exhibit:
     eager: Observation | None
 
 
+def load(path: Path) -> Any:
+    # The file is this run's own, in a folder that only its user can open.
+    return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+
+
 class Service:
     def __init__(self, backend: Backend, settings: Settings, device: str, announce: Callable[[str], None]) -> None:
         self.backend = backend
@@ -92,7 +97,7 @@ class Service:
             torch.set_num_threads(self.settings.threads)
 
     @contextmanager
-    def _backend_work(self, phase: str) -> Iterator[None]:
+    def backend_work(self, phase: str) -> Iterator[None]:
         self.announce(phase)
         try:
             yield
@@ -115,13 +120,13 @@ class Service:
             return False
         return True
 
-    def _copies(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def copies(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [copy_of(tensor, self.device) for tensor in inputs]
 
     def _compiled(self, prepared: Prepared, inputs: Sequence[Tensor]) -> Executable:
         if self._executable is None:
-            examples = self._copies(inputs)
-            with self._backend_work("compiling"):
+            examples = self.copies(inputs)
+            with self.backend_work("compiling"):
                 start = time.perf_counter()
                 self._executable = self.backend.compile(prepared.program, examples)
                 self._compile_s = time.perf_counter() - start
@@ -129,9 +134,11 @@ class Service:
 
     def observe(self, prepared: Prepared, inputs: Sequence[Tensor]) -> Observation:
         """Run the backend on its own copy of the inputs."""
-        executable = self._compiled(prepared, inputs)
-        own = self._copies(inputs)
-        with self._backend_work("running"):
+        return self.run(self._compiled(prepared, inputs), inputs)
+
+    def run(self, executable: Executable, inputs: Sequence[Tensor]) -> Observation:
+        own = self.copies(inputs)
+        with self.backend_work("running"):
             outputs = flatten(executable.fetch(executable.run(executable.load(own)), own))
             for output in outputs:
                 if isinstance(output, Tensor) and output.device.type != self.device:
@@ -182,8 +189,7 @@ class Service:
     def check(self, program: Program, path: Path) -> Outcome:
         """The verdict on the draw that the baseline saved at `path`."""
         prepared = self.prepared(program)
-        # The file is this run's own, in a folder that only its user can open.
-        exhibit: Exhibit = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+        exhibit: Exhibit = load(path)
         try:
             return self.judged(prepared, self.observe(prepared, exhibit.reference.inputs), exhibit)
         except BackendRaised as raised:
@@ -199,8 +205,8 @@ class Service:
         forward = to_graph(prepared.program, self.device).forward
         try:
             sides = [self._compiled(prepared, inputs), *[Executable(lambda tensors: forward(*tensors))] * against_eager]
-            pristine = self._copies(inputs)
-            with self._backend_work("being timed"):
+            pristine = self.copies(inputs)
+            with self.backend_work("being timed"):
                 clocks = [timing.Clock(side, pristine, writes, self.synchronise, self.announce) for side in sides]
                 return Outcome("match", timing.measure(*clocks))
         except BackendRaised as raised:

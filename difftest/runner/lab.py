@@ -1,0 +1,70 @@
+"""Running an adapter's experiments on one failure, in its worker."""
+
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from difftest.oracle import judge
+from difftest.program import Program
+from difftest.runner.investigation import Fact, Notebook
+from difftest.runner.protocol import Executable
+from difftest.runner.service import BackendRaised
+from difftest.runner.symptoms import Symptom
+
+if TYPE_CHECKING:
+    from difftest.runner.service import Exhibit, Service
+
+
+class WorkerLab:
+    """A `Lab`. Before each step it writes down what a death would mean, for the process that comes after."""
+
+    def __init__(
+        self, service: "Service", program: Program, exhibit: "Exhibit", symptom: Symptom, reason: str, file: Path
+    ) -> None:
+        self.program, self.verdict, self.reason = program, symptom.verdict, reason
+        self._service, self._exhibit, self._symptom, self._file = service, exhibit, symptom, file
+        # The file is this command's own, in a folder that only its user can open.
+        self.notebook: Notebook = pickle.loads(file.read_bytes()) if file.exists() else Notebook()
+
+    def _save(self) -> None:
+        self._file.write_bytes(pickle.dumps(self.notebook))
+
+    def inputs(self) -> list[Tensor]:
+        return self._service.copies(self._exhibit.reference.inputs)
+
+    def fails(self, name: str, build: Callable[[], Executable], *, keeps_layout: bool | None = None) -> bool | None:
+        experiments = self.notebook.experiments
+        if name not in experiments:
+            experiments[name] = (self.verdict in ("crash", "timeout") or None, "the process died or ran out of time")
+            self._save()
+            verdict, fields = self._try(build, keeps_layout)
+            is_same = self._symptom.resembles(Symptom.of(verdict, fields))
+            answer = False if verdict in ("match", "imprecise") else is_same or None
+            experiments[name] = (answer, verdict + (f": {fields['reason']}" if fields.get("reason") else ""))
+            self._save()
+        return experiments[name][0]
+
+    def _try(self, build: Callable[[], Executable], keeps_layout: bool | None) -> tuple[str, dict[str, str]]:
+        service, exhibit = self._service, self._exhibit
+        try:
+            with service.backend_work("compiling"):
+                executable = build()
+            seen = service.run(executable, exhibit.reference.inputs)
+        except BackendRaised as raised:
+            return raised.outcome.verdict, raised.outcome.fields
+        keeps_layout = service.backend.keeps_layout if keeps_layout is None else keeps_layout
+        judgement = judge(seen, exhibit.reference, exhibit.eager, keeps_layout)
+        return judgement.verdict, vars(judgement)
+
+    def recall(self, name: str, find: Callable[[], Fact]) -> Fact | None:
+        facts = self.notebook.facts
+        if name not in facts:
+            facts[name] = None
+            self._save()
+            facts[name] = find()
+            self._save()
+        found: Fact | None = facts[name]
+        return found
