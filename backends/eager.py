@@ -9,7 +9,10 @@ from torch import Tensor
 from difftest.aten import resolve
 from difftest.backend import Declined, Executable, Program, Target, Unavailable, Unsupported, to_graph
 from difftest.runner.failures import poisons_device, summary
+from difftest.runner.investigation import Blame, Lab, Script
 
+from .torch_blame import operators
+from .torch_script import torch_script
 from .versions import torch_versions
 
 _LACKS = re.compile(r"not implemented for|[Uu]nsupported dtype|Could not run 'aten::")
@@ -23,13 +26,13 @@ class Eager:
     def __init__(self, target: Target) -> None:
         if target.options or target.argument is not None:
             raise Unavailable("eager takes no options and no argument")
-        self._device = target.device
+        self._target = target
 
     def versions(self) -> Mapping[str, str]:
         return torch_versions()
 
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
-        forward = to_graph(program, self._device).forward
+        forward = to_graph(program, self._target.device).forward
 
         def run(tensors: Sequence[Tensor]) -> Any:
             try:
@@ -44,3 +47,9 @@ class Eager:
 
         is_view = all(resolve(call.op).is_view or call.op == "aten._unsafe_view.default" for call in program.calls)
         return Executable(run, executed_as="view" if is_view else "library")
+
+    def blame(self, lab: Lab) -> Blame:
+        return Blame("eager", f"eager's own kernels, in {operators(lab.program)}", "pytorch")
+
+    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+        return torch_script(program, self._target, "f")

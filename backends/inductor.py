@@ -11,8 +11,11 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.utils import run_and_get_code
 
 from difftest.backend import Executable, Program, Target, Unavailable
+from difftest.runner.investigation import Blame, Lab, Script
 
 from .dynamo import compiling, parse_options, require_dynamo
+from .inductor_blame import Inquiry
+from .torch_script import compiled_script
 from .versions import torch_versions
 
 
@@ -46,6 +49,7 @@ class Inductor:
             torch.compile(abs, options=self._options)
         except (RuntimeError, AttributeError) as error:
             raise Unavailable(f"bad --option: {str(error).split(', known options')[0]}") from None
+        self._surveyed: tuple[Program, str] | None = None
 
     def versions(self) -> Mapping[str, str]:
         triton = {"triton": importlib.import_module("triton").__version__} if self._target.device == "cuda" else {}
@@ -57,3 +61,14 @@ class Inductor:
             _, sources = run_and_get_code(run, inputs)
         code = "\n".join(sources)
         return Executable(run, code=code, executed_as=classify(code))
+
+    def blame(self, lab: Lab) -> Blame:
+        inquiry = Inquiry(lab, self._target.device, "dynamic" in self._target.variants, self._options)
+        blame = inquiry.blame()
+        # Writing the code may kill the process, which only a lab survives.
+        self._surveyed = lab.program, inquiry.survey().code
+        return blame
+
+    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+        code = self._surveyed[1] if self._surveyed and self._surveyed[0] == program else ""
+        return compiled_script(program, self._target, self._options, files={"output_code.py": code} if code else {})

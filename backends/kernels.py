@@ -1,5 +1,6 @@
 """`kernels:FILE.py`: a user's own kernels. The file has a dict `KERNELS` from operators to functions."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -11,14 +12,19 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import InvalidCall, execute, resolve
+from difftest.aten.source import function_source
 from difftest.backend import Declined, Executable, Program, Target, Unavailable, Unsupported
 from difftest.program import ParseError
 from difftest.program.operators import operator_name
+from difftest.runner.investigation import Blame, Lab, Script
 
+from .torch_blame import blame_eager
+from .torch_script import torch_script
 from .versions import file_version, torch_versions
 
 
-def _load(path: Path) -> dict[OpOverload, Callable[..., Any]]:
+def _load(path: Path) -> dict[OpOverload, tuple[str, Callable[..., Any]]]:
+    """Each kernel, with the file's spelling of its operator."""
     spec = importlib.util.spec_from_file_location(f"difftest_kernels_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise Unavailable(f"{path} is not a Python file")
@@ -32,7 +38,7 @@ def _load(path: Path) -> dict[OpOverload, Callable[..., Any]]:
     if not isinstance(table, Mapping) or not table:
         raise Unavailable(f'{path} must define a dict such as KERNELS = {{"aten.add.Tensor": my_add}}')
     try:
-        return {resolve(operator_name(str(op))): kernel for op, kernel in table.items()}
+        return {resolve(operator_name(str(op))): (str(op), kernel) for op, kernel in table.items()}
     except (InvalidCall, ParseError) as error:
         raise Unavailable(f"{path}: {error}") from None
 
@@ -48,7 +54,7 @@ class Kernels:
             raise Unavailable("kernels take no options")
         if target.device == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton has no other way to run on a CPU
-        self._device, self._path = target.device, Path(str(target.argument))
+        self._target, self._path = target, Path(str(target.argument))
         self._kernels = _load(self._path)
 
     def versions(self) -> Mapping[str, str]:
@@ -56,20 +62,57 @@ class Kernels:
         return torch_versions() | triton | {self._path.name: file_version(self._path)}
 
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
+        return self._with({op: kernel for op, (_, kernel) in self._kernels.items()}, program)
+
+    def _with(self, kernels: Mapping[OpOverload, Callable[..., Any]], program: Program) -> Executable:
         ops = dict.fromkeys(call.op for call in program.calls)
-        missing = [op for op in ops if resolve(op) not in self._kernels]
+        missing = [op for op in ops if resolve(op) not in kernels]
         if len(missing) == len(ops):
             raise Declined(f"{self._path.name} has no kernel for {', '.join(missing)}")
 
         def call(index: int, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
             try:
-                return self._kernels.get(op, op)(*args, **kwargs)
+                return kernels.get(op, op)(*args, **kwargs)
             except NotImplementedError as error:
                 raise Unsupported(str(error) or f"the kernel for {op} raised NotImplementedError") from None
 
         def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-            names = execute(program, tensors, self._device, call)
+            names = execute(program, tensors, self._target.device, call)
             return [names[name] for name in program.outputs]
 
         notes = [f"in eager, for want of a kernel: {', '.join(missing)}"] if missing else []
         return Executable(run, code=self._path.read_text(errors="replace"), notes=notes)
+
+    def blame(self, lab: Lab) -> Blame:
+        if eager := blame_eager(lab, self._target.device):
+            return eager
+        ops = dict.fromkeys(resolve(call.op) for call in lab.program.calls)
+        used = {op: self._kernels[op][1] for op in ops if op in self._kernels}
+        guilty = [
+            f"the kernel for {op} in {self._path.name}"
+            for op, kernel in used.items()
+            if lab.fails(f"only the kernel for {op}", functools.partial(self._with, {op: kernel}, lab.program))
+        ]
+        if not guilty:
+            return Blame(detail=f"no kernel fails alone, of those for {', '.join(map(str, used))}")
+        return Blame("kernel", " and ".join(guilty), culprit=guilty[0] if len(guilty) == 1 else None)
+
+    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+        path = self._path.resolve()
+        imports = ["import importlib.util"]
+        if self._target.device == "cpu" and "triton" in path.read_text(errors="replace"):
+            imports += ["import os", 'os.environ["TRITON_INTERPRET"] = "1"']
+        setup = [
+            f"sys.path.append({str(path.parent)!r})",
+            f'spec = importlib.util.spec_from_file_location("user_kernels", {str(path)!r})',
+            "module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)",
+            "spec.loader.exec_module(module)",
+            "_kernels = {str(op): kernel for op, kernel in module.KERNELS.items()}",
+        ]
+        lines = function_source(program, self._target.device, "with_kernels").splitlines(keepends=True)
+        for number, call in enumerate(program.calls, start=1):
+            if (op := resolve(call.op)) in self._kernels:
+                packet, _, overload = str(op).rpartition(".")
+                spelt = f"{op}(" if f"{op}(" in lines[number] else f"getattr({packet}, {overload!r})("
+                lines[number] = lines[number].replace(spelt, f"_kernels[{self._kernels[op][0]!r}](", 1)
+        return torch_script(program, self._target, "with_kernels", imports, setup, ["".join(lines)])

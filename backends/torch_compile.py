@@ -10,8 +10,11 @@ import torch._dynamo
 from torch import Tensor
 
 from difftest.backend import Executable, Program, Target, Unavailable
+from difftest.runner.investigation import Blame, Lab, Script
 
 from .dynamo import compiling, parse_options, require_dynamo
+from .torch_blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
+from .torch_script import compiled_script
 from .versions import file_version, torch_versions
 
 
@@ -51,3 +54,28 @@ class TorchCompile:
         with compiling(program, self._target.device, backend=self._backend, **settings) as run:
             run(inputs)
         return Executable(run)
+
+    def blame(self, lab: Lab) -> Blame:
+        device, dynamic = self._target.device, "dynamic" in self._target.variants
+        if eager := blame_eager(lab, device):
+            return eager
+        dynamo = fails_in_dynamo(lab, device, dynamic)
+        if dynamo is None:
+            blame = Blame(detail='Dynamo or the backend: backend="eager" fails in another way')
+        elif dynamo:
+            blame = DYNAMO
+        else:
+            module = getattr(torch._dynamo.lookup_backend(self._backend), "__module__", "")
+            detail = f'{self._target.argument}: backend="eager" is right'
+            blame = Blame("backend", detail, "pytorch-compile" if module.startswith("torch.") else "other")
+        settings: dict[str, Any] = {"backend": self._backend, "options": parse_options(self._target.options) or None}
+        if dynamic and fails_compiled(lab, "static shapes", device, dynamic=False, **settings) is False:
+            return only_with(blame, "dynamic shapes")
+        return blame
+
+    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+        name, _, function = str(self._target.argument).partition(":")
+        # A module's own name could clash with those of the script.
+        setup = ["sys.path.append(os.getcwd())", f"from {name} import {function} as backend"] if function else []
+        options = parse_options(self._target.options)
+        return compiled_script(program, self._target, options, "backend" if function else repr(name), setup)

@@ -1,0 +1,214 @@
+"""Which stage of torch.compile with Inductor is at fault.
+
+Switching a stage off may only hide a fault of a later one. So the stages are taken in order, and one is blamed when
+what it hands on is already wrong as eager's kernels run it.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch._inductor import config
+
+from difftest.runner.investigation import Blame, Lab
+
+from .dynamo import compiling
+from .inductor_ir import OutOfBounds, interpreting
+from .inductor_switches import Part, Survey, survey, switched
+from .torch_blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
+
+# Each leaves the lowered loops as they are.
+_CODEGEN_SWITCHES: dict[str, dict[str, Any]] = {
+    "vectorisation off": {"cpp.simdlen": 1},
+    "fusion off": {"max_fusion_size": 1, "epilogue_fusion": False},
+    "index propagation off": {"constant_and_index_propagation": False},
+    "one thread": {"cpp.threads": 1},
+    "buffer reuse off": {"inplace_buffers": False, "allow_buffer_reuse": False},
+    "persistent reductions off": {"triton.persistent_reductions": False},
+}
+_PASSES = ("pass", "pattern")
+
+
+def _blame(stage: str, detail: str, parts: Sequence[Part] = ()) -> Blame:
+    # A whole pass does too many things for two failures in it to be one bug.
+    is_narrow = len(parts) == 1 and parts[0].kind != "pass"
+    return Blame(stage, detail, "pytorch-compile", str(parts[0]) if is_narrow else None)
+
+
+def _either(parts: Sequence[Part]) -> str:
+    return " or ".join(map(str, parts))
+
+
+def _after(kept: Sequence[Part]) -> str:
+    if not kept:
+        return ""
+    return f" after {kept[-1] if kept[-1].kind in _PASSES else f'that of {kept[-1].name}'}"
+
+
+def _first_guilty(parts: list[Part], fails_with: Callable[[str, list[Part]], bool | None]) -> list[Part]:
+    """The part whose turn brings the failure, given that there is none without any, and that there is with all.
+
+    Several, where the experiments between them end in other failures.
+    """
+    right, wrong = 0, len(parts)
+    untried = list(range(1, wrong))
+    while untried:
+        count = untried.pop(len(untried) // 2)
+        answer = fails_with(_after(parts[:count]), parts[:count])
+        if answer is not None:
+            right, wrong = (right, count) if answer else (count, wrong)
+            untried = [other for other in untried if right < other < wrong]
+    return parts[right:wrong]
+
+
+def _without_comments(code: str) -> str:
+    return re.sub(r"(?m)^ *# .*$", "", code)
+
+
+class Inquiry:
+    def __init__(self, lab: Lab, device: str, dynamic: bool, options: Mapping[str, Any]) -> None:
+        self._lab, self._device, self._dynamic, self._options = lab, device, dynamic, dict(options)
+
+    def blame(self) -> Blame:
+        if eager := blame_eager(self._lab, self._device):
+            return eager
+        blame = self._before_inductor() or self._in_inductor()
+        if self._dynamic and self._fails("static shapes", dynamic=False) is False:
+            blame = only_with(blame, "dynamic shapes")
+        if self._options and self._fails("default options", options=None) is False:
+            blame = only_with(blame, f"the options {', '.join(self._options)}")
+        return blame
+
+    def _fails(self, name: str, is_off: Callable[[Part], bool] = lambda _: False, **changes: Any) -> bool | None:
+        settings = self._settings() | changes
+        return fails_compiled(self._lab, name, self._device, lambda: switched(is_off), **settings)
+
+    def survey(self, name: str = "survey", options: Mapping[str, Any] | None = None) -> Survey:
+        lab, settings = self._lab, {"dynamic": self._dynamic, "options": self._options | dict(options or {})}
+
+        def compile_it() -> None:
+            with compiling(lab.program, self._device, **settings) as run:
+                run(lab.inputs())
+
+        return lab.recall(name, lambda: survey(compile_it)) or Survey()
+
+    def _before_inductor(self) -> Blame | None:
+        dynamo = fails_in_dynamo(self._lab, self._device, self._dynamic)
+        if dynamo:
+            return DYNAMO
+        if self._fails('backend="aot_eager"', backend="aot_eager", options=None):
+            if dynamo is None:
+                return _blame("unknown", 'Dynamo or AOTAutograd: backend="eager" fails in another way')
+            return _blame("aot-autograd", 'AOTAutograd: backend="eager" is right, and backend="aot_eager" fails')
+        return self._decomposition()
+
+    def _decomposition(self) -> Blame | None:
+        lab, backend = self._lab, "aot_eager_decomp_partition"
+
+        @contextmanager
+        def decomposing(kept: list[Part] | None) -> Iterator[None]:
+            def is_off(part: Part) -> bool:
+                return kept is not None and part.kind == "decomposition" and part not in kept
+
+            # Decompositions read Inductor's settings, which this backend does not take.
+            options = {key.replace("-", "_"): value for key, value in self._options.items()}
+            with config.patch(options), switched(is_off):
+                yield
+
+        def fails(name: str, kept: list[Part] | None) -> bool | None:
+            under = functools.partial(decomposing, kept)
+            return fails_compiled(lab, name, self._device, under, backend=backend, dynamic=self._dynamic)
+
+        if not fails(f'backend="{backend}"', None):
+            return None
+        if fails("no decompositions", []) is not False:
+            return _blame("unknown", f'backend="{backend}" fails, and is not right without its decompositions either')
+        parts = [part for part in self.survey().parts if part.kind == "decomposition"]
+        guilty = _first_guilty(parts, lambda after, kept: fails(f"no decompositions{after}", kept))
+        return _blame("decomposition", _either(guilty) or "one of Inductor's decompositions", guilty)
+
+    def _in_inductor(self) -> Blame:
+        if not self._fails("Inductor, without its caches of graphs"):
+            return _blame("unknown", "the failure does not recur when compiled afresh: it is flaky, or a cache's fault")
+        found = self.survey()
+        graph_fails = self._fails("no lowerings", lambda part: part.kind == "lowering")
+        if graph_fails and (blame := self._graph_pass(found, lowered=False)):
+            return blame
+        loops_fail = fails_compiled(
+            self._lab, "lowered loops, interpreted", self._device, self._interpreting, **self._settings()
+        )
+        if loops_fail is None and found.has_loops and self._lab.recall("bounds", self._leaves_bounds):
+            loops_fail = True
+        if not loops_fail and (blame := self._codegen(found, loops_fail is False, graph_fails is False)):
+            return blame
+        if graph_fails is not False:
+            blame = self._graph_pass(found, lowered=True)
+            return blame or _blame("unknown", "after the decompositions, but no switch of Inductor's cures it")
+        guilty = self._lowerings(found)
+        where = _either(guilty) or "a lowering"
+        if loops_fail or (found.is_lowered and not found.has_loops):
+            return _blame("lowering", where, guilty)
+        return _blame("unknown", f"{where}, or the code generated for it: falling back to eager's kernel cures it")
+
+    def _settings(self) -> dict[str, Any]:
+        return {"dynamic": self._dynamic, "options": self._options}
+
+    @contextmanager
+    def _interpreting(self) -> Iterator[None]:
+        with switched(), interpreting():
+            yield
+
+    def _leaves_bounds(self) -> bool:
+        try:
+            with self._interpreting(), compiling(self._lab.program, self._device, **self._settings()) as run:
+                run(self._lab.inputs())
+        except Exception as error:
+            return isinstance(error, OutOfBounds)
+        return False
+
+    def _graph_pass(self, found: Survey, lowered: bool) -> Blame | None:
+        """Without lowerings, there is nothing to build, and no later fault that a pass could merely expose."""
+
+        def fails(name: str, kept: list[Part], lowered: bool = lowered) -> bool | None:
+            def is_off(part: Part) -> bool:
+                return part not in kept if part.kind in _PASSES else part.kind == "lowering" and not lowered
+
+            return self._fails(name if lowered else f"{name}, and no lowerings", is_off)
+
+        parts = [part for part in found.parts if part.kind in _PASSES]
+        if not parts or fails("no graph passes", []) is not False:
+            return None
+        guilty = _first_guilty(parts, lambda after, kept: fails(f"no graph passes{after}", kept))
+        if lowered:
+            return _blame("unknown", f"{_either(guilty)}, or a later stage that it exposes: switching it off cures it")
+        kept = parts[: parts.index(guilty[0])]
+        if fails(f"no graph passes{_after(kept)}", kept, lowered=True) is not False:
+            return None
+        return _blame("graph-pass", _either(guilty), guilty)
+
+    def _lowerings(self, found: Survey) -> list[Part]:
+        def fails(after: str, kept: list[Part]) -> bool | None:
+            return self._fails(f"no lowerings{after}", lambda part: part.kind == "lowering" and part not in kept)
+
+        return _first_guilty([part for part in found.parts if part.kind == "lowering"], fails)
+
+    def _cure(self, found: Survey) -> str | None:
+        for name, options in _CODEGEN_SWITCHES.items():
+            is_same = found.code and _without_comments(self.survey(name, options).code) == _without_comments(found.code)
+            if not is_same and self._fails(name, options=self._options | options) is False:
+                return f"{name} ({', '.join(f'{key}={value}' for key, value in options.items())})"
+        return None
+
+    def _codegen(self, found: Survey, loops_are_right: bool, falling_back_cures: bool) -> Blame | None:
+        cure = self._cure(found) if found.is_lowered else None
+        raises_after_lowering = found.is_lowered and not found.code
+        if not (cure or loops_are_right or raises_after_lowering):
+            return None
+        guilty = self._lowerings(found) if falling_back_cures else []
+        what = f"the code for {' or '.join(part.name for part in guilty)}" if guilty else "the generated code"
+        if cure:
+            return _blame("codegen", f"{what}: right with {cure}")
+        why = "the lowered loops are right when interpreted" if loops_are_right else "it raises after lowering"
+        return _blame("codegen", f"{what}: {why}")
