@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from difftest.backend import Executable, Program, Target, to_graph
+from difftest.runner.investigation import Blame, Lab, Script
 
 from .binding import Binder
+from .blame import blame
 from .export import export
 from .mutation import expose_writes
 from .rewrite import rewrite
+from .script import script
 from .session import configure, open_session, placement
 
 # These ONNX operators only relabel data.
@@ -52,3 +55,9 @@ class OnnxRuntime:
             executed_as="view" if only_views else "library",
             notes=notes,
         )
+
+    def blame(self, lab: Lab) -> Blame:
+        return blame(lab, self._settings, lambda: self.compile(lab.program, lab.inputs()))
+
+    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+        return script(program, inputs, blame, self._settings)

@@ -74,30 +74,44 @@ class Binder:
         return bound
 
     def fetch(self, bound: Bound, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = bound.binding.get_outputs()
-        if len(values) != len(self.complex_outputs):
-            raise ExportError(f"the exported model has {len(values)} outputs, not {len(self.complex_outputs)}")
-        results = [self._to_torch(*pair) for pair in zip(values, self.complex_outputs, strict=True)]
-        count = len(results) - len(self.written)
-        for position, contents in zip(self.written, results[count:], strict=True):
-            _write_back(inputs[position], contents)
+        results = with_complex([self._to_torch(value) for value in bound.binding.get_outputs()], self.complex_outputs)
+        outputs = deliver(results, self.written, inputs)
         self._wait_for_torch()
-        return results[:count]
+        return outputs
 
-    def _to_torch(self, value: onnxruntime.OrtValue, is_complex: bool) -> Tensor:
+    def _to_torch(self, value: onnxruntime.OrtValue) -> Tensor:
         if not value.is_tensor():
             raise ExportError(f"the exported model returns a {value.data_type()} in place of a tensor")
         tensor = torch.empty(value.shape(), dtype=_TORCH_TYPES[value.element_type()], device=self.device)
         if tensor.numel():
             # A copy, since the next run reuses the memory. It also undoes DLPack's passing of bool as uint8.
             tensor.copy_(torch.from_dlpack(value._ortvalue.to_dlpack()))
-        is_pairs = tensor.is_floating_point() and tensor.shape[-1:] == (2,)
-        return torch.view_as_complex(tensor) if is_complex and is_pairs else tensor
+        return tensor
 
     def _wait_for_torch(self) -> None:
         """ONNX Runtime's stream does not wait for torch's."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def with_complex(results: Sequence[Tensor], complex_outputs: Sequence[bool]) -> list[Tensor]:
+    """A model's results, with the pairs of reals that stand for complex numbers joined."""
+    if len(results) != len(complex_outputs):
+        raise ExportError(f"the exported model has {len(results)} outputs, not {len(complex_outputs)}")
+    return [
+        torch.view_as_complex(tensor)
+        if is_complex and tensor.is_floating_point() and tensor.shape[-1:] == (2,)
+        else tensor
+        for tensor, is_complex in zip(results, complex_outputs, strict=True)
+    ]
+
+
+def deliver(results: Sequence[Tensor], written: Sequence[int], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Copy the last results into the written inputs, and return the others."""
+    count = len(results) - len(written)
+    for position, contents in zip(written, results[count:], strict=True):
+        _write_back(inputs[position], contents)
+    return list(results[:count])
 
 
 def _write_back(tensor: Tensor, contents: Tensor) -> None:

@@ -73,14 +73,19 @@ def reused_tables() -> Iterator[None]:
         yield
 
 
+def exporter_tables(opset: int) -> tuple[set[OpOverload], dict[OpOverload, Callable[..., Any]]]:
+    """The operators that the exporter translates, and the decompositions that it applies to the others."""
+    with reused_tables():
+        registry = _owner(_REGISTRY).from_torchlib(opset_version=opset)
+        tables = _owner(_DECOMPOSITIONS)
+        translated = set(tables.get_onnx_implemented_overloads(registry))
+        return translated, tables.create_onnx_friendly_decomposition_table(translated)
+
+
 @functools.cache
 def exporter_knows(op: OpOverload, opset: int) -> bool:
     """Whether the exporter has a translation or a decomposition of the operator. False if it cannot be asked."""
     try:
-        with reused_tables():
-            registry = _owner(_REGISTRY).from_torchlib(opset_version=opset)
-            tables = _owner(_DECOMPOSITIONS)
-            translated = set(tables.get_onnx_implemented_overloads(registry))
-            return op in translated or op in tables.create_onnx_friendly_decomposition_table(translated)
+        return any(op in table for table in exporter_tables(opset))
     except (ImportError, AttributeError, TypeError):
         return False

@@ -32,7 +32,8 @@ _NOISE = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\x1b\[[0-9;]*m", ""),
-        (r"\[ONNXRuntimeError\] : \d+ : ", ""),
+        # A kernel's failure has a status code from `session.run`, and none from a run with I/O binding.
+        (r"\[ONNXRuntimeError\] : \d+ : (?:\w+ : (?=Non-zero status code))?", ""),
         (r"<OpOverload\(op='([\w.]+)', overload='(\w+)'\)>", r"\1.\2"),
         # A C++ source position, with the signature of its function.
         (r"/\S+\.(?:cc|h|cu|cpp):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])? )?", ""),

@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.export import ExportedProgram
 
 from .caches import exporter_knows, reused_tables
 from .errors import ExportError, blamed_on
@@ -44,13 +45,22 @@ def input_name(position: int) -> str:
 
 
 def can_export(op: OpOverload) -> bool:
-    with _quiet():
+    with quiet():
         return exporter_knows(op, OPSET)
 
 
 def export(module: fx.GraphModule, inputs: Sequence[Tensor], *, optimize: bool = True) -> Exported:
-    """Export with the data as graph inputs: a model that held it as constants would be folded away."""
-    with _quiet(), reused_tables(), blamed_on("torch.onnx.export", ExportError):
+    return export_traced(module, inputs, optimize=optimize)[0]
+
+
+def export_traced(
+    module: fx.GraphModule, inputs: Sequence[Tensor], *, optimize: bool
+) -> tuple[Exported, ExportedProgram]:
+    """The model, and the ATen graph that it is a translation of.
+
+    The data are graph inputs: a model that held them as constants would be folded away.
+    """
+    with quiet(), reused_tables(), blamed_on("torch.onnx.export", ExportError):
         result = torch.onnx.export(
             module.eval(),
             tuple(inputs),
@@ -67,11 +77,11 @@ def export(module: fx.GraphModule, inputs: Sequence[Tensor], *, optimize: bool =
     assert traced is not None
     values = {node.name: node.meta.get("val") for node in traced.graph.nodes}
     outputs = [values.get(name) if isinstance(name, str) else None for name in traced.graph_signature.user_outputs]
-    return Exported(model, tuple(isinstance(value, Tensor) and value.is_complex() for value in outputs))
+    return Exported(model, tuple(isinstance(value, Tensor) and value.is_complex() for value in outputs)), traced
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns, logs, and prints partial graphs. What matters is in the exception that it raises."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -1,7 +1,7 @@
 """Replacing the calls that the exporter lacks with calls that it has."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -20,19 +20,23 @@ from .export import can_export
 from .rules import RULES
 
 
-def rewrite(module: fx.GraphModule, inputs: Sequence[Tensor]) -> list[str]:
-    """Rewrite the module in place, and return a note for each operator replaced.
-
-    Rules are traced here and not during export, so that a failure of ours is `Declined`, never the exporter's error.
-    """
-    calls = {
+def to_rewrite(module: fx.GraphModule) -> dict[fx.Node, OpOverload]:
+    return {
         node: op
         for node in module.graph.nodes
         if isinstance(op := node.target, OpOverload) and op in RULES and (RULES[op].always or not can_export(op))
     }
+
+
+def rewrite(module: fx.GraphModule, inputs: Sequence[Tensor], only: Container[OpOverload] = RULES) -> list[str]:
+    """Rewrite the module in place, and return a note for each operator replaced.
+
+    Rules are traced here and not during export, so that a failure of ours is `Declined`, never the exporter's error.
+    """
+    calls = {node: op for node, op in to_rewrite(module).items() if op in only}
     if not calls:
         return []
-    examples = _Examples(module, inputs)
+    examples = Examples(module, inputs)
     for node, op in calls.items():
         try:
             operands = [examples.of(operand) for operand in node.all_input_nodes]
@@ -74,7 +78,7 @@ def _laid_out_as(original: Any, result: Any) -> Any:
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-class _Examples:
+class Examples:
     """Tensors without data, shaped like the nodes' values. Only what a rule reads is worked out."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> None:

@@ -5,7 +5,7 @@ import importlib.metadata
 import io
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 import onnxruntime
@@ -48,6 +48,18 @@ class Settings:
     def provider(self) -> str:
         return _PROVIDERS[self.device.type]
 
+    @property
+    def chosen_entries(self) -> dict[str, str]:
+        """The user's own. The adapter's serve only its timing and its notes."""
+        return {key: value for key, value in self.entries.items() if _DEFAULT_ENTRIES.get(key) != value}
+
+    def having(self, **attributes: object) -> "Settings":
+        return replace(self, attributes={**self.attributes, **attributes})
+
+    def unoptimized(self) -> "Settings":
+        """With the runtime's graph optimisers off."""
+        return self.having(graph_optimization_level=_LEVELS["disable_all"])
+
 
 def configure(target: Target) -> Settings:
     """The target's settings, tried out on a trivial model. Raise `Unavailable` unless it runs on the device."""
@@ -58,7 +70,7 @@ def configure(target: Target) -> Settings:
         with contextlib.redirect_stdout(io.StringIO()):
             onnxruntime.preload_dlls()
     try:
-        _create(_trivial_model(), settings)
+        _create(trivial_model(), settings)
     except Exception as error:
         message = f"ONNX Runtime cannot start on {target.device}: {root_cause(error)}"
         if target.options:
@@ -158,7 +170,7 @@ def _check_wheels(settings: Settings) -> None:
         raise Unavailable(f"this build of ONNX Runtime has no CUDA provider and would run on the CPU: {fix}")
 
 
-def _trivial_model() -> onnx.ModelProto:
+def trivial_model() -> onnx.ModelProto:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", [x], [y])
     return helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)])

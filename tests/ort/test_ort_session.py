@@ -12,7 +12,7 @@ from difftest_backends.ort import OnnxRuntime, session
 
 
 def options_of(**target):
-    return session.open_session(session._trivial_model(), session.configure(Target(**target))).get_session_options()
+    return session.open_session(session.trivial_model(), session.configure(Target(**target))).get_session_options()
 
 
 def test_defaults():

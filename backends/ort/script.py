@@ -1,0 +1,185 @@
+"""This backend's part of a reproducer: the ONNX model alone if the runtime is at fault, else the export too."""
+
+import contextlib
+import inspect
+import textwrap
+from collections.abc import Sequence
+
+import onnxruntime
+import torch
+from onnx import ModelProto, TensorProto
+from torch import Tensor, fx
+
+from difftest.aten import flatten
+from difftest.aten.source import function_source
+from difftest.backend import Program, Unsupported, to_graph
+from difftest.runner.investigation import Blame, Script
+
+from . import arrays
+from .blame_exporter import KILLS
+from .errors import ExportError
+from .export import IR_VERSION, OPSET, Exported, export, input_name
+from .listing import graph_source, model_source
+from .mutation import expose_writes
+from .rewrite import Examples, rewrite
+from .session import Settings
+
+_TELEMETRY = ("import os", 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"')
+_RUNTIME = "import onnxruntime as ort"
+_BF16_IMPORTS = ("import ctypes", "import ml_dtypes", "import numpy as np", "import onnx")
+
+
+def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: Settings) -> Script:
+    module = to_graph(program, settings.device)
+    targets = [node.target for node in module.graph.nodes]
+    written = expose_writes(module, inputs)
+    dtypes = _output_dtypes(module, inputs)
+    rewrite(module, inputs)
+    exported, files = None, dict[str, str | bytes]()
+    if blame.detail != KILLS:
+        with contextlib.suppress(ExportError, Unsupported):
+            exported = export(module, inputs, optimize=settings.optimize)
+            files = {"model.onnx": _without_metadata(exported), "model.onnxtxt": exported.text()}
+    if exported:
+        complex_outputs = list(exported.complex_outputs)
+        has_bf16 = any(
+            output.type.tensor_type.elem_type == TensorProto.BFLOAT16 for output in exported.model.graph.output
+        )
+    else:
+        complex_outputs, has_bf16 = [dtype is not None and dtype.is_complex for dtype in dtypes], False
+    has_bf16 = has_bf16 or torch.bfloat16 in (*dtypes, *(tensor.dtype for tensor in inputs))
+
+    text = model_source(exported.model) if exported and blame.project == "onnxruntime" else None
+    if text:
+        parts = [f'MODEL = r"""\n{text.strip()}\n"""\n']
+        lines = _numpy_lines(inputs, complex_outputs, has_bf16)
+    else:
+        is_changed = targets != [node.target for node in module.graph.nodes]
+        parts = _torch_parts(program, module if is_changed else None, written, settings)
+        parts += [inspect.getsource(arrays.to_numpy), inspect.getsource(arrays.to_torch)] * has_bf16
+        lines = _torch_lines(inputs, complex_outputs, has_bf16, settings)
+    # The model's last outputs are the final contents of the inputs that the program writes to.
+    lines += [f"inputs[{position}] = outputs.pop()" for position in reversed(written)]
+    parts += [inspect.getsource(arrays.run_with_bf16)] * has_bf16
+    parts += [
+        _function("open_session(model)", _session_lines(settings)),
+        _function("run(inputs)", [*lines, "return outputs"]),
+    ]
+    # On CUDA, torch goes first so that both use its libraries.
+    libraries = ["import onnx" if text else "import torch", *_BF16_IMPORTS * has_bf16, _RUNTIME]
+    return Script([*_TELEMETRY, *dict.fromkeys(libraries)], "\n\n".join(parts), "numpy" if text else "torch", files)
+
+
+def _output_dtypes(module: fx.GraphModule, inputs: Sequence[Tensor]) -> list[torch.dtype | None]:
+    """Empty if they cannot be found without running the program."""
+    try:
+        examples = Examples(module, inputs)
+        return [getattr(examples.of(node), "dtype", None) for node in flatten(module.graph.output_node().args)]
+    except Exception:
+        return []
+
+
+def _without_metadata(exported: Exported) -> bytes:
+    """The exporter's notes on each node hold stack traces, with the paths of the user's files."""
+    model = ModelProto()
+    model.CopyFrom(exported.model)
+    for node in model.graph.node:
+        node.ClearField("metadata_props")
+    return bytes(model.SerializeToString())
+
+
+def _function(signature: str, lines: Sequence[str]) -> str:
+    return f"def {signature}:\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
+
+
+def _session_lines(settings: Settings) -> list[str]:
+    lines = ["options = ort.SessionOptions()"]
+    for name, value in settings.attributes.items():
+        if isinstance(value, onnxruntime.GraphOptimizationLevel):
+            lines.append(f"options.{name} = ort.GraphOptimizationLevel.{value.name}")
+        elif name != "log_severity_level":
+            lines.append(f"options.{name} = {value}")
+    lines += [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in settings.chosen_entries.items()]
+    provider = (settings.provider, dict(settings.provider_options)) if settings.provider_options else settings.provider
+    arguments = f"providers=[{provider!r}]"
+    if settings.disabled_optimizers:
+        arguments += f", disabled_optimizers={list(settings.disabled_optimizers)}"
+    if settings.device.type == "cpu":
+        return [*lines, f"return ort.InferenceSession(model.SerializeToString(), options, {arguments})"]
+    return [
+        "ort.preload_dlls()",
+        *lines,
+        f"session = ort.InferenceSession(model.SerializeToString(), options, {arguments}, enable_fallback=0)",
+        f"if session.get_providers()[0] != {settings.provider!r}:",
+        f'    print("cannot run: {settings.provider} did not load", file=sys.stderr)',
+        "    sys.exit(2)",
+        "return session",
+    ]
+
+
+def _run_lines(values: Sequence[str], has_bf16: bool) -> list[str]:
+    feed = ", ".join(f'"{input_name(position)}": {value}' for position, value in enumerate(values))
+    return [
+        f"feed = {{{feed}}}",
+        f"outputs = {'run_with_bf16(session, feed)' if has_bf16 else 'session.run(None, feed)'}",
+    ]
+
+
+def _numpy_lines(inputs: Sequence[Tensor], complex_outputs: Sequence[bool], has_bf16: bool) -> list[str]:
+    values = [
+        f"np.stack([inputs[{n}].real, inputs[{n}].imag], -1)" if tensor.is_complex() else f"inputs[{n}]"
+        for n, tensor in enumerate(inputs)
+    ]
+    return [
+        "session = open_session(onnx.parser.parse_model(MODEL))",
+        *_run_lines(values, has_bf16),
+        *(
+            f"outputs[{n}] = outputs[{n}].view(np.result_type(outputs[{n}], np.complex64))[..., 0]"
+            for n, is_complex in enumerate(complex_outputs)
+            if is_complex
+        ),
+    ]
+
+
+def _torch_parts(
+    program: Program, rewritten: fx.GraphModule | None, written: Sequence[int], settings: Settings
+) -> list[str]:
+    parts = ["aten = torch.ops.aten\n", function_source(program, str(settings.device))]
+    if rewritten is not None:
+        parts.append("# The same as f, in operators that the exporter takes.\n" + graph_source(rewritten, "exportable"))
+        result = "tuple(exportable(*inputs))"
+    elif written:
+        finals = ", ".join(f"inputs[{position}]" for position in written)
+        result = f"*f(*inputs), {finals}  # the exporter drops a write to an input unless that is returned"
+    else:
+        result = "f(*inputs)"
+    return [*parts, f"class Model(torch.nn.Module):\n    def forward(self, *inputs):\n        return {result}\n"]
+
+
+def _torch_lines(
+    inputs: Sequence[Tensor], complex_outputs: Sequence[bool], has_bf16: bool, settings: Settings
+) -> list[str]:
+    def array(n: int) -> str:
+        if has_bf16:
+            return f"to_numpy(inputs[{n}])"
+        real = f"torch.view_as_real(inputs[{n}].resolve_conj())" if inputs[n].is_complex() else f"inputs[{n}]"
+        return f"{real}.numpy(force=True).copy()"
+
+    names = [input_name(position) for position in range(len(inputs))]
+    moved = "" if settings.device.type == "cpu" else f".to({str(settings.device)!r})"
+    return [
+        "model = torch.onnx.export(",
+        f"    Model().eval(), tuple(inputs), input_names={names},",
+        f"    opset_version={OPSET}, dynamo=True, optimize={settings.optimize}, verbose=False,",
+        ").model_proto",
+        f"model.ir_version = {IR_VERSION}",
+        "session = open_session(model)",
+        *_run_lines([array(n) for n in range(len(inputs))], has_bf16),
+        f"outputs = [{'to_torch' if has_bf16 else 'torch.from_numpy'}(output){moved} for output in outputs]",
+        *(
+            f"if outputs[{n}].is_floating_point() and outputs[{n}].shape[-1:] == (2,):\n"
+            f"    outputs[{n}] = torch.view_as_complex(outputs[{n}])"
+            for n, is_complex in enumerate(complex_outputs)
+            if is_complex
+        ),
+    ]
