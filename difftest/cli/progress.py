@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Self
@@ -11,10 +12,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from difftest.cli.terminal import STYLES, console, print_table, printable, say
-from difftest.report.summary import FINDINGS, by_backend, title
-from difftest.store import VERDICTS, CaseRecord, Result, StoredRun
+from difftest.report import wording
+from difftest.report.summary import by_backend, title
+from difftest.store import FINDINGS, VERDICTS, CaseRecord, Result, StoredRun
+from difftest.store.changes import Comparison
 
 _SECONDS_BETWEEN_LINES = 15
+_MOST_OF_A_KIND = 20
 
 
 class Display:
@@ -48,7 +52,9 @@ class Display:
                 if result.verdict in FINDINGS and (result.case, result.backend, result.verdict) not in self._shown:
                     self._shown.add((result.case, result.backend, result.verdict))
                     rest = f" {result.backend} {result.case} {title(self._cases[result.case])}: {result.reason}"
-                    line = Text.assemble((result.verdict, STYLES[result.verdict]), printable(rest))
+                    known = f" (known: {result.known})" if result.known else ""
+                    style = "dim" if known else STYLES[result.verdict]
+                    line = Text.assemble((result.verdict, style), printable(known + rest))
                     self._bar.console.print(line, no_wrap=True, overflow="ellipsis")
             now = time.monotonic()
             if not self._live and now - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -70,3 +76,26 @@ def print_summary(run: StoredRun) -> None:
     ]
     say(f"\nCases by their worst verdict over the value profiles ({', '.join(run.meta['identity']['values'])}):")
     print_table(["backend", *shown, "speedup"], rows, numeric=True)
+    for position, issue in enumerate(run.known):
+        if not position:
+            say("\nKnown issues. The table counts their findings, but those that are labelled do not fail the run:")
+        say(f"  {issue.id}: {wording.known_state(issue)}. {issue.reason} {issue.link or ''}".rstrip())
+    if (comparison := run.comparison) is not None:
+        say("")
+        print_comparison(comparison)
+
+
+def print_comparison(comparison: Comparison) -> None:
+    say(f"From {comparison.old} to {comparison.new}:")
+    for line in wording.context(comparison):
+        say(f"  {line}")
+    seen: Counter[str] = Counter()
+    for change in comparison.changes:
+        seen[change.kind] += 1
+        if seen[change.kind] <= _MOST_OF_A_KIND:
+            label = (printable(wording.change_label(change)), STYLES["mismatch"] if change.regression else "")
+            rest = printable(f" {change.backend} {change.case} {change.title}: {change.detail}")
+            console().print(Text.assemble(label, rest), soft_wrap=True)
+    if hidden := sum(max(0, count - _MOST_OF_A_KIND) for count in seen.values()):
+        say(f"The JSON and the HTML have {hidden:,} more.")
+    say(f"{wording.headline(comparison)}.")

@@ -13,18 +13,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from difftest.cli import options
+from difftest.cli import ending, options
 from difftest.cli import selection as select
-from difftest.cli.progress import Display, print_summary
-from difftest.cli.report import publish
-from difftest.cli.terminal import Status, complain, say
-from difftest.errors import UsageError
+from difftest.cli.progress import Display
+from difftest.cli.terminal import complain, say
 from difftest.runner.identity import identity, record
-from difftest.runner.messages import INTERNAL
 from difftest.runner.pool import Pool, cores
 from difftest.runner.registry import choose_backends
 from difftest.runner.settings import EAGER, PROFILES, BackendSpec, Settings
-from difftest.store import COMPARED, VERDICTS, Result, RunStore, StoredRun, read_run
+from difftest.store import Result, RunStore
+from difftest.triage.known import KnownIssue, label
 
 _HOME = Path("reports")
 
@@ -63,7 +61,10 @@ def run(
     values: Annotated[str, typer.Option(metavar="A,B", help="The value profiles.")] = ",".join(PROFILES),
     no_timing: Annotated[bool, typer.Option("--no-timing", help="Do not measure speed.")] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Bypass torch's caches of compiled graphs.")] = False,
-    fail_on: Annotated[str, typer.Option(metavar="A,B|none", help="Verdicts that give status 1.")] = "mismatch,crash",
+    fail_on: ending.FailOnOption = None,
+    baseline: ending.BaselineOption = None,
+    known: ending.KnownOption = None,
+    no_bundled_known: ending.NoBundledKnownOption = False,
     option: Annotated[
         list[str] | None, typer.Option(metavar="BACKEND.KEY=VALUE", help="A compiler's own setting. Repeatable.")
     ] = None,
@@ -71,7 +72,7 @@ def run(
 ) -> None:
     """Run cases on backends, and write an HTML report."""
     deadline = None if budget is None else time.monotonic() + options.seconds("--budget", budget)
-    failing = () if fail_on == "none" else options.choices("--fail-on", fail_on, VERDICTS[1:])
+    end = ending.Ending.from_options(fail_on, baseline, known, no_bundled_known, out)
     specs = choose_backends(backends, option or ())
     settings = Settings(
         device=device,
@@ -99,15 +100,8 @@ def run(
         folder = out or _new_folder()
         command = shlex.join(["difftest", *sys.argv[1:], *([] if out else ["--out", str(folder)])])
         with closing(RunStore(folder)) as store:
-            interrupted = _work(pool, store, specs, chosen, command, jobs, deadline)
-    stored = read_run(folder)
-    print_summary(stored)
-    say(f"Report: {publish(stored, folder)}")
-    missing = len(stored.cases) * len(stored.backends) * len(settings.values) - len(stored.results)
-    if missing:
-        say(f"{'Interrupted' if interrupted else 'The budget ran out'} with {missing:,} results to go. To resume:")
-        say(f"  {command}")
-    raise typer.Exit(Status.INTERRUPTED if interrupted else _status(stored, failing))
+            interrupted = _work(pool, store, specs, chosen, end.issues, command, jobs, deadline)
+    raise typer.Exit(end.finish(folder, command, interrupted))
 
 
 def _new_folder() -> Path:
@@ -124,6 +118,7 @@ def _work(
     store: RunStore,
     specs: Sequence[BackendSpec],
     chosen: select.Chosen,
+    issues: Sequence[KnownIssue],
     command: str,
     jobs: int | None,
     deadline: float | None,
@@ -141,6 +136,7 @@ def _work(
     slots = list(itertools.product(labels, settings.values))
     pending = [(case.id, case.program) for case in chosen.cases if any((case.id, *slot) not in done for slot in slots)]
     hello = pool.hellos[EAGER]
+    versions = {name: greeting.versions for name, greeting in pool.hellos.items()}
     say(f"{len(records):,} cases on {', '.join(labels)}; {hello.device} ({hello.hardware}); into {store.folder}")
     if done:
         say(f"Resuming: {len(done):,} results are there already.")
@@ -148,6 +144,7 @@ def _work(
         with Display(records, len(records) * len(slots), len(done)) as display:
 
             def sink(results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
+                label(issues, records, results, versions)
                 store.add(results, code)
                 display.add(results)
 
@@ -156,16 +153,3 @@ def _work(
         pool.close()
         return True
     return False
-
-
-def _status(stored: StoredRun, failing: Sequence[str]) -> Status:
-    if faults := [result for result in stored.results if result.kind == INTERNAL]:
-        complain(f"{len(faults):,} results are missing through a {faults[0].reason}. The report has the tracebacks.")
-        return Status.INTERNAL
-    if any(result.verdict in failing for result in stored.results):
-        return Status.FOUND
-    # Eager alone against the reference says nothing about the backends that were asked for.
-    asked = [result for result in stored.results if result.backend != EAGER or len(stored.backends) == 1]
-    if not any(result.verdict in (*COMPARED, "error", "crash", "timeout") for result in asked):
-        raise UsageError("the run compared nothing" + "".join(f": {result.reason}" for result in asked[:1]))
-    return Status.OK

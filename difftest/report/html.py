@@ -6,11 +6,14 @@ from pathlib import Path
 
 import jinja2
 
-from difftest.report.summary import FINDINGS, Tally, by_backend, severity, title, worst_results
-from difftest.store import VERDICTS, CaseRecord, Result, StoredRun
+from difftest.report import wording
+from difftest.report.summary import Tally, by_backend, severity, title, worst_results
+from difftest.store import FINDINGS, VERDICTS, CaseRecord, Result, StoredRun
+from difftest.store.changes import Comparison
 from difftest.store.export import replace_file
 
 REPORT_FILE = "index.html"
+COMPARISON_PAGE = "comparison.html"
 # Generated code is long, and a fault's first few cases show it as well as all of them.
 _LISTINGS_PER_CELL = 3
 _LONGEST_LISTING = 20_000
@@ -74,7 +77,7 @@ def _figure(value: float | None) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}"
 
 
-def write_report(run: StoredRun, folder: Path) -> Path:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("difftest.report", "."),
         autoescape=True,
@@ -83,9 +86,20 @@ def write_report(run: StoredRun, folder: Path) -> Path:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": _figure, "count": "{:,}".format}
+    return environment.get_template(name, globals={"wording": wording})
+
+
+def write_comparison(comparison: Comparison, folder: Path) -> Path:
+    replace_file(folder / COMPARISON_PAGE, _template("comparison.html.j2").generate(comparison=comparison))
+    return folder / COMPARISON_PAGE
+
+
+def write_report(run: StoredRun, folder: Path) -> Path:
     identity, totals = run.meta["identity"], by_backend(run)
-    page = environment.get_template("report.html.j2").generate(
+    page = _template("report.html.j2").generate(
         run=run,
+        comparison=run.comparison,
+        known=run.known,
         identity=identity,
         totals=totals,
         groups=_groups(run),

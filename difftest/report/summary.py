@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 
 from difftest.store import VERDICTS, CaseRecord, Result, StoredRun
 
-FINDINGS = ("mismatch", "crash", "timeout", "error")
-
 
 def severity(result: Result) -> int:
     return VERDICTS.index(result.verdict)
 
 
 def title(case: CaseRecord) -> str:
-    return case.op or case.name or " → ".join(case.ops)
+    return case.title
 
 
 def worst_results(results: Iterable[Result]) -> dict[tuple[str, str], Result]:

@@ -2,12 +2,15 @@
 
 from difftest.store.database import RunStore, StoredRun, merge, read_run
 from difftest.store.export import write_results
-from difftest.store.records import COMPARED, VERDICTS, CaseRecord, Result
+from difftest.store.records import COMPARED, FINDINGS, PASSED, VERDICTS, CaseRecord, KnownRecord, Result
 
 __all__ = [
     "COMPARED",
+    "FINDINGS",
+    "PASSED",
     "VERDICTS",
     "CaseRecord",
+    "KnownRecord",
     "Result",
     "RunStore",
     "StoredRun",

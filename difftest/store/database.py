@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from difftest.errors import UsageError
+from difftest.store.changes import Comparison
 from difftest.store.export import RESULTS_FILE, result_line, write_results
-from difftest.store.records import CaseRecord, Result
+from difftest.store.records import CaseRecord, KnownRecord, Result
 
 FORMAT_VERSION = 1
 DATABASE_FILE = "run.sqlite"
@@ -44,6 +45,30 @@ class StoredRun:
     @property
     def backends(self) -> list[str]:
         return list(self.meta["identity"]["backends"])
+
+    @property
+    def versions(self) -> dict[str, dict[str, str]]:
+        return dict(self.meta["identity"]["versions"])
+
+    @property
+    def missing(self) -> int:
+        """How many results the run has yet to produce."""
+        return len(self.cases) * len(self.backends) * len(self.meta["identity"]["values"]) - len(self.results)
+
+    @property
+    def fail_on(self) -> Sequence[str] | None:
+        """The verdicts of `--fail-on`, if it was given."""
+        return self.meta.get("fail on")
+
+    @property
+    def known(self) -> list[KnownRecord]:
+        return [KnownRecord(**record) for record in self.meta.get("known", ())]
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """With the run's baseline, if it had one."""
+        stored = self.meta.get("comparison")
+        return Comparison.from_json(stored) if stored else None
 
 
 def _check_version(connection: sqlite3.Connection, path: Path) -> int:
@@ -97,7 +122,20 @@ def merge(runs: Sequence[StoredRun]) -> StoredRun:
         results |= {result.key: result for result in run.results}
     cases = {key: case for run in runs for key, case in run.cases.items()}
     code = {key: text for run in runs for key, text in run.code.items()}
-    return StoredRun({**runs[0].meta, "identity": identity}, cases, list(results.values()), code)
+    meta = {**runs[0].meta, "identity": identity, "known": _merged_known(runs)}
+    if len(runs) > 1:
+        meta["comparison"] = None  # one part's comparison would excuse the findings of the others
+    return StoredRun(meta, cases, list(results.values()), code)
+
+
+def _merged_known(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
+    merged: dict[str, KnownRecord] = {}
+    for record in (record for run in runs for record in run.known):
+        total = merged.setdefault(record.id, record)
+        total.labelled = sorted({*total.labelled, *record.labelled})
+        total.other_versions = sorted({*total.other_versions, *record.other_versions})
+        total.passed = [] if total.labelled or total.other_versions else sorted({*total.passed, *record.passed})
+    return [vars(record) for record in merged.values()]
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
@@ -165,6 +203,15 @@ class RunStore:
                 self._db.executemany("INSERT OR REPLACE INTO code VALUES (?, ?, ?)", texts)
             with (self.folder / RESULTS_FILE).open("a", encoding="utf-8") as export:
                 export.writelines(result_line(self._cases[result.case], result) for result in results)
+
+    def annotate(self, results: Iterable[Result], meta: Mapping[str, Any]) -> None:
+        """Store these results' labels of known issues, and replace these keys of the meta."""
+        with self._mutex, self._db:
+            rows = ((json.dumps(vars(result)), *result.key) for result in results)
+            update = "UPDATE results SET record = ? WHERE case_id = ? AND backend = ? AND profile = ?"
+            self._db.executemany(update, rows)
+            entries = [(key, json.dumps(value)) for key, value in meta.items()]
+            self._db.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", entries)
 
     def close(self) -> None:
         with self._mutex:

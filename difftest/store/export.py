@@ -1,4 +1,4 @@
-"""`results.jsonl`: one line of strict JSON for each case, backend and value profile."""
+"""A run as strict JSON: `results.jsonl`, a line for each case, backend and value profile, and `comparison.json`."""
 
 import json
 import math
@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from difftest.errors import UsageError
+from difftest.store.changes import Comparison
 from difftest.store.records import CaseRecord, Result
 
 RESULTS_FILE = "results.jsonl"
+COMPARISON_FILE = "comparison.json"
 FORMAT_VERSION = 1
 
 
@@ -33,3 +35,7 @@ def replace_file(path: Path, pieces: Iterable[str]) -> None:
 
 def write_results(folder: Path, cases: Mapping[str, CaseRecord], results: Iterable[Result]) -> None:
     replace_file(folder / RESULTS_FILE, (result_line(cases[result.case], result) for result in results))
+
+
+def write_comparison_json(folder: Path, comparison: Comparison) -> None:
+    replace_file(folder / COMPARISON_FILE, [json.dumps(comparison.to_json(), indent=1, allow_nan=False), "\n"])

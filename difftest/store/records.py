@@ -7,6 +7,8 @@ from typing import Any
 VERDICTS = ("match", "skipped", "unsupported", "imprecise", "error", "timeout", "crash", "mismatch")
 # The verdicts for which a result was held against the reference.
 COMPARED = ("match", "imprecise", "mismatch")
+PASSED = ("match", "imprecise")
+FINDINGS = ("mismatch", "crash", "timeout", "error")
 
 
 @dataclass
@@ -21,6 +23,10 @@ class CaseRecord:
     models: dict[str, int] = field(default_factory=dict)
     aliases: list[str] = field(default_factory=list)
     synthetic: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.op or self.name or " → ".join(self.ops)
 
 
 @dataclass
@@ -58,7 +64,22 @@ class Result:
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
+    known: str | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:
         return self.case, self.backend, self.values
+
+
+@dataclass
+class KnownRecord:
+    """What a run showed about one known issue. The lists hold ids of cases."""
+
+    id: str
+    reason: str
+    link: str | None = None
+    labelled: list[str] = field(default_factory=list)
+    other_versions: list[str] = field(default_factory=list)
+    """They fit the pattern on versions outside the issue's ranges, so they are not labelled."""
+    passed: list[str] = field(default_factory=list)
+    """The issue's examples that were right, in a run where nothing fits the pattern."""

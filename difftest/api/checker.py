@@ -1,0 +1,221 @@
+"""Warm workers behind methods that raise `AssertionError`."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from difftest.errors import UsageError
+from difftest.program import ParseError, Program, case_id, parse_programs, parse_row
+from difftest.report.wording import counted, known_state
+from difftest.runner.identity import record
+from difftest.runner.messages import INTERNAL
+from difftest.runner.pool import Pool
+from difftest.runner.registry import choose_backends
+from difftest.runner.settings import EAGER, PROFILES, Settings
+from difftest.sources import Case, load, select
+from difftest.store import COMPARED, FINDINGS, VERDICTS, CaseRecord, Result
+from difftest.triage.known import label, review
+from difftest.triage.known_files import load_known
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MOST_LISTED = 10
+_LONGEST_LINE = 200
+
+
+class Divergence(AssertionError):
+    """A backend failed. `results` has the results that did."""
+
+    def __init__(self, message: str, results: Sequence[Result] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
+class NothingCompared(AssertionError):
+    """A backend gave no result to judge, so the check says nothing about it."""
+
+
+class KnownIssueWarning(UserWarning):
+    """A known issue kept a check from failing, or has stopped reproducing."""
+
+
+class Checker:
+    """Checks programs on some backends. Its workers start with the first check, and stay warm until it is closed.
+
+    The arguments mean what the options of `difftest run` do. Each check returns its results, or raises `Divergence`,
+    `NothingCompared`, or `UsageError` for bad input or a missing backend.
+    """
+
+    def __init__(
+        self,
+        backends: str | Sequence[str],
+        *,
+        device: str = "auto",
+        seed: int = 0,
+        dtype: str | None = None,
+        values: str | Sequence[str] = PROFILES,
+        full_size: bool = False,
+        timeout: float = 300.0,
+        options: Mapping[str, str] | None = None,
+        fail_on: str | Sequence[str] = FINDINGS,
+        known: str | Path | Sequence[str | Path] = (),
+        bundled_known: bool = True,
+    ) -> None:
+        _choices("device", [device], ("auto", "cpu", "cuda"))
+        _choices("dtype", [dtype or "f16"], ("f16", "bf16", "f32", "f64"))
+        if not timeout > 0:
+            raise UsageError(f"timeout takes a positive number of seconds, not {timeout!r}")
+        pairs = [f"{key}={value}" for key, value in (options or {}).items()]
+        self._specs = choose_backends(",".join(_listed(backends)), pairs)
+        self._settings = Settings(
+            device=device,
+            seed=seed,
+            dtype=dtype,
+            values=_choices("values", values, PROFILES),
+            full_size=full_size,
+            timing=False,
+            timeout=timeout,
+        )
+        self._fail_on = _choices("fail_on", fail_on, VERDICTS[1:])
+        self._issues = load_known(_listed(known), bundled_known)
+        self._pool: Pool | None = None
+        self._mutex = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the workers. A later check starts new ones."""
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.__exit__(None, None, None)
+
+    def check_program(self, text: str) -> list[Result]:
+        """Check the programs in `text`, in `.prog` notation."""
+        __tracebackhide__ = True
+        cases = []
+        for line, program in parse_programs(text):
+            if isinstance(program, ParseError):
+                raise UsageError(f"line {line}: {program}")
+            cases.append(_case(program, f"line {line}"))
+        return self._check(cases)
+
+    def check_row(self, op: str, args: str) -> list[Result]:
+        """Check one call, given as a trace row's two columns."""
+        __tracebackhide__ = True
+        try:
+            program = parse_row(op, args)
+        except ParseError as error:
+            raise UsageError(f"{op}: {error}") from None
+        return self._check([Case(case_id(program), program, "the row", program.calls[0].op, args)])
+
+    def check_traces(
+        self,
+        *sources: str | Path,
+        op: str | Sequence[str] = (),
+        model: str | Sequence[str] = (),
+        case: str | Sequence[str] = (),
+        limit: int | None = None,
+    ) -> list[Result]:
+        """Check what `--traces` can name, or the bundled traces if there is no source."""
+        __tracebackhide__ = True
+        seed, ops = self._settings.seed, _listed(op)
+        loaded = load([os.fspath(source) for source in sources], seed=seed, ops=ops)
+        if loaded.problems:
+            raise UsageError("\n".join(map(str, loaded.problems)))
+        chosen = select(loaded.cases, ops=ops, models=_listed(model), ids=_listed(case), limit=limit, seed=seed)
+        return self._check(chosen)
+
+    def check_function(self, function: Callable[..., Any], *examples: "Tensor", redraw: bool = False) -> list[Result]:
+        """Check the ATen calls that the function makes on these tensors.
+
+        With `redraw`, difftest draws the floating-point examples' values, special ones included.
+        """
+        __tracebackhide__ = True
+        from difftest.api.tracing import trace
+
+        program = trace(function, examples, redraw)
+        return self._check([_case(program, str(program.name))])
+
+    def _check(self, cases: Sequence[Case]) -> list[Result]:
+        __tracebackhide__ = True
+        if not cases:
+            raise NothingCompared("there is no program to check")
+        records = {case.id: record(case) for case in cases}
+        with self._mutex:
+            pool = self._started()
+            results = self._run(pool, cases)
+        if fault := next((result for result in results if result.kind == INTERNAL), None):
+            raise RuntimeError(f"{records[fault.case].title} was not checked, through a {fault.reason}")
+        versions = {name: hello.versions for name, hello in pool.hellos.items()}
+        label(self._issues, records, results, versions)
+        for issue in review(self._issues, records, results, versions):
+            warnings.warn(f"{issue.id}: {known_state(issue)}. {issue.reason}", KnownIssueWarning, stacklevel=3)
+        if failed := [result for result in results if result.verdict in self._fail_on and result.known is None]:
+            raise Divergence(_describe(failed, records), failed)
+        for backend in [name for name in pool.hellos if name != EAGER] or [EAGER]:
+            own = [result for result in results if result.backend == backend]
+            if not any(result.verdict in COMPARED or result.known for result in own):
+                raise NothingCompared(f"{backend} compared nothing:\n{_describe(own, records)}")
+        return results
+
+    def _started(self) -> Pool:
+        if self._pool is None:
+            self._pool = Pool(self._specs, self._settings)
+            try:
+                self._pool.start()
+            except BaseException:
+                self.close()
+                raise
+        return self._pool
+
+    def _run(self, pool: Pool, cases: Sequence[Case]) -> list[Result]:
+        results: list[Result] = []
+        try:
+            causes = pool.problems([case.program for case in cases])
+            if not any(causes):
+                pool.run({case.id: case.program for case in cases}.items(), lambda found, _: results.extend(found))
+        except BaseException:
+            # After Ctrl-C or a test's time limit, a worker's late answer must not be taken for the next check's.
+            pool.close()
+            self._pool = None
+            raise
+        if problems := [f"{case.origin}: {cause}" for case, cause in zip(cases, causes, strict=True) if cause]:
+            raise UsageError("\n".join(problems))
+        return results
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def _choices(name: str, given: str | Iterable[str], allowed: Sequence[str]) -> tuple[str, ...]:
+    chosen = [part.strip() for part in given.split(",")] if isinstance(given, str) else list(given)
+    if not chosen or not set(chosen) <= set(allowed):
+        raise UsageError(f"{name} does not take {given!r}; it takes {', '.join(allowed)}")
+    return tuple(choice for choice in allowed if choice in chosen)
+
+
+def _case(program: Program, origin: str) -> Case:
+    return Case(case_id(program), program, origin)
+
+
+def _describe(results: Sequence[Result], cases: Mapping[str, CaseRecord]) -> str:
+    """Each reason once for a case and backend, then the first case's program."""
+    distinct: dict[tuple[str, str], Result] = {}
+    for result in results:
+        distinct.setdefault((result.case, result.backend), result)
+    listed = list(distinct.values())[:_MOST_LISTED]
+    lines = [f"{r.verdict} on {r.backend}, {cases[r.case].title} ({r.case}): {r.reason}" for r in listed]
+    if len(distinct) > len(listed):
+        lines.append(f"and {counted(len(distinct) - len(listed), 'other')}")
+    program = (listed[0].ran_as or cases[listed[0].case].program).splitlines()
+    lines += ["", *(line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "..." for line in program)]
+    return "\n".join(lines)

@@ -1,0 +1,112 @@
+"""How a run ends: known issues, the baseline, the summary, the files and the exit status."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from difftest.cli import options
+from difftest.cli.progress import print_summary
+from difftest.cli.report import publish
+from difftest.cli.terminal import Status, complain, say
+from difftest.errors import UsageError
+from difftest.runner.messages import INTERNAL
+from difftest.store import VERDICTS, RunStore, StoredRun, read_run
+from difftest.store.export import COMPARISON_FILE
+from difftest.triage.compare import compare_runs
+from difftest.triage.gate import compared_nothing, failures
+from difftest.triage.known import KnownIssue, label, review
+from difftest.triage.known_files import load_known
+
+_PANEL = "What fails the run"
+FailOnOption = Annotated[
+    str | None,
+    typer.Option(
+        "--fail-on",
+        metavar="A,B|none",
+        help="Verdicts that give status 1. Default: mismatch,crash, or with --baseline every regression.",
+        rich_help_panel=_PANEL,
+    ),
+]
+BaselineOption = Annotated[
+    Path | None,
+    typer.Option("--baseline", metavar="DIR", help="An earlier run. Only regressions fail.", rich_help_panel=_PANEL),
+]
+KnownOption = Annotated[
+    list[Path] | None,
+    typer.Option("--known", metavar="FILE", help="A TOML file of known issues. Repeatable.", rich_help_panel=_PANEL),
+]
+NoBundledKnownOption = Annotated[
+    bool, typer.Option("--no-bundled-known", help="Let the bundled known issues fail too.", rich_help_panel=_PANEL)
+]
+
+
+@dataclass(frozen=True)
+class Ending:
+    fail_on: tuple[str, ...] | None
+    issues: Sequence[KnownIssue]
+    baseline: tuple[Path, StoredRun] | None
+
+    @classmethod
+    def from_options(
+        cls,
+        fail_on: str | None,
+        baseline: Path | None,
+        known: Sequence[Path] | None,
+        no_bundled_known: bool,
+        out: Path | None,
+    ) -> "Ending":
+        """Call it before the run, so that a bad file costs no work."""
+        verdicts = None
+        if fail_on is not None:
+            verdicts = () if fail_on == "none" else options.choices("--fail-on", fail_on, VERDICTS[1:])
+        if baseline is not None and out is not None and baseline.resolve() == out.resolve():
+            raise UsageError("--baseline and --out name the same folder, so the run would be compared with itself")
+        issues = load_known(known or (), bundled=not no_bundled_known)
+        return cls(verdicts, issues, None if baseline is None else (baseline, read_run(baseline)))
+
+    def finish(self, folder: Path, command: str, interrupted: bool) -> Status:
+        """End the run in the folder, whose store must be closed. `command` is the one that would resume it."""
+        run = read_run(folder)
+        problem = self._judge(run, folder)
+        print_summary(run)
+        say(f"Report: {publish(run, folder)}")
+        if run.missing:
+            cause = "Interrupted" if interrupted else "The budget ran out"
+            say(f"{cause} with {run.missing:,} results to go. To resume:\n  {command}")
+        if interrupted:
+            return Status.INTERRUPTED
+        if faults := [result for result in run.results if result.kind == INTERNAL]:
+            complain(
+                f"{len(faults):,} results are missing through a {faults[0].reason}. The report has the tracebacks."
+            )
+            return Status.INTERNAL
+        if problem is not None:
+            raise problem
+        if failures(run):
+            return Status.FOUND
+        if why := compared_nothing(run):
+            raise UsageError(why)
+        return Status.OK
+
+    def _judge(self, run: StoredRun, folder: Path) -> UsageError | None:
+        """Label the run and compare it, and store that. Returns what prevented the comparison, if anything did."""
+        label(self.issues, run.cases, run.results, run.versions)
+        known = [asdict(record) for record in review(self.issues, run.cases, run.results, run.versions)]
+        comparison = problem = None
+        if self.baseline is not None:
+            path, baseline = self.baseline
+            try:
+                comparison = compare_runs(baseline, run, str(path), str(folder)).to_json()
+            except UsageError as error:
+                problem = error
+        if comparison is None and run.comparison is not None:  # resumed without its baseline
+            (folder / COMPARISON_FILE).unlink(missing_ok=True)
+        meta = {"fail on": self.fail_on, "known": known, "comparison": comparison}
+        run.meta |= meta
+        with closing(RunStore(folder)) as store:
+            store.annotate(run.results, meta)
+        return problem

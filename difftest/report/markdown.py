@@ -1,0 +1,77 @@
+"""`summary.md`: a run in a page that is short enough for a CI job's summary or a comment."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from difftest.report import wording
+from difftest.report.summary import by_backend
+from difftest.runner.messages import INTERNAL
+from difftest.store import VERDICTS, StoredRun
+from difftest.store.export import replace_file
+from difftest.triage.gate import compared_nothing, failures
+
+SUMMARY_FILE = "summary.md"
+_MOST_ROWS = 30
+_LONGEST_CELL = 300
+
+
+def _code(text: str, in_table: bool = True) -> str:
+    """A code span, the one place where forges make no links, mentions, emoji or markup of text."""
+    text = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
+    text = text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    if in_table:  # a pipe ends a cell even in a code span, and some readers pair off the backslashes before it
+        text = re.sub(r"(\\*)\|", r"\1\1\\|", text)
+    return f"{fence} {text} {fence}" if text else ""
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if rows:
+        for row in (headers, ["---"] * len(headers), *rows[:_MOST_ROWS]):
+            yield f"| {' | '.join(row)} |"
+        yield ""
+    if len(rows) > _MOST_ROWS:
+        yield f"The report has {len(rows) - _MOST_ROWS:,} more.\n"
+
+
+def _lines(run: StoredRun) -> Iterator[str]:
+    failing, totals = failures(run), by_backend(run)
+    state = wording.counted(len(failing), "failure")
+    if any(result.kind == INTERNAL for result in run.results):
+        state += ", and a fault of difftest itself,"
+    elif not failing and compared_nothing(run):
+        state = "nothing was compared"
+    yield f"## difftest: {state} in {wording.counted(len(run.cases), 'case')}\n"
+    if run.missing:
+        yield f"**The run is unfinished:** {wording.counted(run.missing, 'result')} to go.\n"
+    shown = [v for v in VERDICTS if v == "match" or any(tally.verdicts[v] for tally in totals.values())]
+    rows = [
+        [_code(name), *(f"{t.verdicts[v]:,}" for v in shown), f"{t.speedup:.2f}x" if t.speedup else ""]
+        for name, t in totals.items()
+    ]
+    yield from _table(["backend", *shown, "speedup"], rows)
+    if failing:
+        yield "### Failures\n"
+        rows = [
+            [_code(backend), _code(f"{run.cases[case].title} {case}"), _code(why)]
+            for (case, backend), why in failing.items()
+        ]
+        yield from _table(["backend", "case", "why"], rows)
+    if (comparison := run.comparison) is not None:
+        yield f"### Against the baseline\n\n{wording.headline(comparison)}.\n"
+        yield from (f"- {_code(line, in_table=False)}" for line in wording.context(comparison))
+        yield ""
+        rows = [
+            [_code(text) for text in (wording.change_label(c), c.backend, f"{c.title} {c.case}", c.detail)]
+            for c in comparison.changes
+        ]
+        yield from _table(["change", "backend", "case", "detail"], rows)
+    if known := run.known:
+        yield "### Known issues\n"
+        rows = [[_code(text) for text in (k.id, wording.known_state(k), k.reason, k.link or "")] for k in known]
+        yield from _table(["issue", "state", "reason", "link"], rows)
+
+
+def write_summary(run: StoredRun, folder: Path) -> None:
+    replace_file(folder / SUMMARY_FILE, (f"{line}\n" for line in _lines(run)))

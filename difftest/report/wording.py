@@ -1,0 +1,44 @@
+"""The sentences about known issues and comparisons that the terminal, Markdown and HTML share."""
+
+from difftest.store import KnownRecord
+from difftest.store.changes import Change, Comparison
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def known_state(record: KnownRecord) -> str:
+    if record.labelled:
+        return f"seen in {counted(len(record.labelled), 'case')}"
+    if record.other_versions:
+        return f"fits {counted(len(record.other_versions), 'case')}, but is not listed for these versions"
+    return f"no longer reproduces on {', '.join(record.passed)}"
+
+
+def headline(comparison: Comparison) -> str:
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in comparison.counts.items() if count)
+    regressions = counted(len(comparison.regressions), "regression") if comparison.regressions else "No regressions"
+    return f"{regressions} in {counted(comparison.shared, 'shared result')}" + (f": {counts}" if counts else "")
+
+
+def context(comparison: Comparison) -> list[str]:
+    """What a reader needs beside the list of changes."""
+    lines = [f"Differs: {difference}" for difference in comparison.differences]
+    lines = [*(lines or ["The versions and settings are the same."]), *comparison.caveats]
+    for name, only in ((comparison.old, comparison.only_old), (comparison.new, comparison.only_new)):
+        if only:
+            parts = (f"{counted(len(cases), 'case')} on {backend}" for backend, cases in only.items())
+            lines.append(f"Only {name} has results of {', '.join(parts)}.")
+    for backend, speed in comparison.speed.items():
+        lines.append(
+            f"{backend}: {speed.ratio:.2f} times the old speedup, on average over {counted(speed.cases, 'case')}. "
+            f"One case's change counts beyond a factor of {speed.margin:,.1f}."
+        )
+    return lines
+
+
+def change_label(change: Change) -> str:
+    if change.known:
+        return f"{change.kind} (known: {change.known})"
+    return f"{change.kind} (regression)" if change.regression else change.kind
