@@ -1,20 +1,18 @@
 """XLA, through our own ATen-to-JAX rules: `decompose`, then `translate`, then `compile`. See docs/xla.md."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jaxlib
-import numpy as np
-import torch
 from torch import Tensor
 
+from difftest.aten import resolve
 from difftest.backend import Executable, Program, Target
+from difftest.runner.investigation import Blame, Lab, Script
 
-from .compile import compile_lowered, compiler_options, executed_as, lower, refusals, start
+from .compile import compile_lowered, compiler_options, executed_as, lower, start
 from .decompose import decompose
-from .graph import Functional
-from .transfer import to_jax, to_torch
+from .execute import executable
 from .translate import translate
 
 
@@ -39,33 +37,21 @@ class Xla:
         result.executed_as = "view" if functional.only_views else executed_as(result.code)
         return result
 
+    def blame(self, lab: Lab) -> Blame:
+        # Imported only now, so that an ordinary run does not wait for SciPy.
+        from .triage.blame import blame
+        from .triage.variants import Variants
 
-def executable(function: Any, functional: Functional, device: jax.Device) -> Executable:
-    """Wrap a translated function, compiled or not, so that it takes and gives torch tensors."""
-    dtypes = [node.meta["type"].dtype for node in functional.graph.output_node().args[0][0]]  # type: ignore[index, union-attr]
-    shown = {region.layout.dtype for region in functional.reads} | set(dtypes)
+        return blame(lab, Variants(lab.program, lab.inputs(), self._target.device, self._device, self._options))
 
-    def load(inputs: Sequence[Tensor]) -> list[jax.Array]:
-        # Drawing the seed from torch makes torch.manual_seed govern this backend as it does the others.
-        seed = jax.device_put(np.uint32(int(torch.randint(2**32, ()))), device)
-        return [seed, *(to_jax(region.within(inputs), device) for region in functional.reads)]
+    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+        from .triage.blame import blamed_decomposition
+        from .triage.jax_script import jax_script
+        from .triage.torch_script import torch_script
 
-    def run(arguments: Sequence[jax.Array]) -> Any:
-        try:
-            return jax.block_until_ready(function(*arguments))
-        except jax.errors.JaxRuntimeError:
-            with refusals():  # entered only now, to stay out of the timing
-                raise
-
-    def fetch(result: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values, counts, contents = result
-        for array in (*values, *contents):
-            if array.devices() != {device}:
-                raise RuntimeError(f"JAX computed on {array.devices()}, not on {device}")
-        for region, array in zip(functional.writes, contents, strict=True):
-            region.within(inputs).copy_(to_torch(array, region.layout.dtype, functional.device))
-        outputs = [to_torch(array, dtype, functional.device) for array, dtype in zip(values, dtypes, strict=True)]
-        return [rows if count is None else rows[: int(count)] for rows, count in zip(outputs, counts, strict=True)]
-
-    notes = ["complex32 held as complex64, which is XLA's narrowest"] if torch.complex32 in shown else []
-    return Executable(run, load, fetch, notes=notes)
+        if name := blamed_decomposition(blame):
+            op = resolve(name)
+            functional = decompose(program, inputs, self._target.device, [op])
+            if any(node.target is op for node in functional.graph.nodes):
+                return torch_script(functional, inputs, op)
+        return jax_script(decompose(program, inputs, self._target.device), inputs, self._target, self._options)

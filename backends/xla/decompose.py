@@ -6,7 +6,7 @@ The program runs on fake tensors, which have eager's shapes, dtypes and strides 
 import functools
 import logging
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from difftest.aten import bind, flatten
+from difftest.aten import bind, flatten, written
 from difftest.backend import Declined, Program, to_graph
 
 from .decompositions import OURS, SHAPES, Padded, from_torch
@@ -30,11 +30,16 @@ aten = torch.ops.aten
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
 
 
-def decompose(program: Program, inputs: Sequence[Tensor], device: str) -> Functional:
-    """Raise `Declined` if some call has neither a rule nor a decomposition. Only the inputs' layouts are read."""
+def decompose(
+    program: Program, inputs: Sequence[Tensor], device: str, whole: Collection[OpOverload] = ()
+) -> Functional:
+    """Raise `Declined` if some call has neither a rule nor a decomposition. Only the inputs' layouts are read.
+
+    The operators in `whole` are not decomposed, which gives a graph that only eager can run.
+    """
     module = to_graph(program, device)
     layouts = [Layout.of(tensor) for tensor in inputs]
-    tracer = _Tracer()
+    tracer = _Tracer(whole)
     try:
         with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
             fakes = [torch.empty(at.span, dtype=at.dtype, device=device).as_strided(*at[:3]) for at in layouts]
@@ -51,12 +56,14 @@ def decompose(program: Program, inputs: Sequence[Tensor], device: str) -> Functi
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, whole: Collection[OpOverload]) -> None:
         super().__init__()
         self.memory = Memory()
         self.current: OpOverload | None = None
         self._padded: dict[int, Padded] = {}
         self._only_views = True
+        self._whole = whole
+        self._expanded: dict[OpOverload, bool] = {}
 
     def finish(self, outputs: Sequence[Any], device: str) -> Functional:
         if not all(isinstance(output, Tensor) for output in outputs):
@@ -70,7 +77,7 @@ class _Tracer(TorchDispatchMode):
             if node.op != "output" and not node.users:
                 graph.erase_node(node)
         reads = [node.meta["region"] for node in graph.nodes if node.op == "placeholder"]
-        return Functional(graph, reads, [region for region, _ in writes], device, self._only_views)
+        return Functional(graph, reads, [region for region, _ in writes], device, self._only_views, self._expanded)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -91,9 +98,15 @@ class _Tracer(TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         self._only_views &= op.is_view or op is aten._unsafe_view.default
+        if op in self._whole:
+            return self._record(op, args, kwargs)
         if op in OURS:
+            given = bind(op, args, kwargs)
             with self:
-                result = OURS[op](*bind(op, args, kwargs).values())
+                result = OURS[op](*given.values())
+            if result is not NotImplemented:
+                is_plain = not isinstance(result, Padded) and not written(op, given)
+                self._expanded[op] = is_plain and self._expanded.get(op, True)
             if isinstance(result, Padded):
                 self._padded[id(result.rows)] = result
                 return result.rows
@@ -142,6 +155,7 @@ class _Tracer(TorchDispatchMode):
             computed = decomposition(*args, **kwargs)
         if computed is NotImplemented:
             raise self._no_rule(op)
+        self._expanded.setdefault(op, True)
         for tensor, value in zip(flatten(result), flatten(computed), strict=True):
             if tensor is not None:
                 if tensor.shape != value.shape:

@@ -46,11 +46,19 @@ def _core() -> dict[Any, Callable[..., Any]]:
     return dict(_core_aten_decompositions_post_autograd())
 
 
+def in_core(op: OpOverload) -> bool:
+    """Whether torch's decomposition is looked for in its core set, and not in its full table."""
+    return op.overloadpacket.__name__ not in _MORE.split()
+
+
+def is_widened(op: OpOverload) -> bool:
+    return op.overloadpacket.__name__ in _ROUNDED_ONCE.split()
+
+
 @functools.cache
 def from_torch(op: OpOverload) -> Callable[..., Any] | None:
-    name = op.overloadpacket.__name__
-    found = decomposition_table.get(op) if name in _MORE.split() else _core().get(op)
-    if found is None or name not in _ROUNDED_ONCE.split():
+    found = _core().get(op) if in_core(op) else decomposition_table.get(op)
+    if found is None or not is_widened(op):
         return found
 
     def widened(*args: Any, **kwargs: Any) -> Any:

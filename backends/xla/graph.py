@@ -1,12 +1,13 @@
 """The functional graph that passes from `decompose` to `translate`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 
@@ -78,6 +79,8 @@ class Functional:
     writes: list[Region]
     device: str
     only_views: bool
+    expanded: Mapping[OpOverload, bool]
+    """The operators that were decomposed, innermost first, and whether each could be a node instead."""
 
 
 def constant(value: Tensor) -> Tensor:
@@ -85,8 +88,13 @@ def constant(value: Tensor) -> Tensor:
     return value
 
 
-def run_eagerly(functional: Functional, inputs: Sequence[Tensor]) -> Any:
-    """The graph's three lists as eager computes them, which shows whether decomposing kept the program's meaning."""
+def run_eagerly(
+    functional: Functional, inputs: Sequence[Tensor], stand_ins: Mapping[Any, Callable[..., Any]] | None = None
+) -> Any:
+    """The graph's three lists as eager computes them, which shows whether decomposing kept the program's meaning.
+
+    A stand-in for an operator takes the node and the values so far.
+    """
 
     def dense(tensor: Tensor) -> Tensor:
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -97,6 +105,9 @@ def run_eagerly(functional: Functional, inputs: Sequence[Tensor]) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "output":
             return args[0]
-        result = next(arguments) if node.op == "placeholder" else node.target(*args, **kwargs)
+        if stand_ins and node.target in stand_ins:
+            result = stand_ins[node.target](node, values)
+        else:
+            result = next(arguments) if node.op == "placeholder" else node.target(*args, **kwargs)
         values[node] = tree_map_only(Tensor, dense, result)
     raise AssertionError("the graph has no output")

@@ -35,13 +35,13 @@ def translate(functional: Functional) -> Callable[..., Any]:
                 if values[node] is None:
                     raise Declined(f"difftest's XLA rule for {node.args[0].target} does not give result {args[1]}")
             else:
-                values[node] = _apply(Site(node, functional.device, seed, position), args, kwargs)
+                values[node] = apply_rule(Site(node, functional.device, seed, position), args, kwargs)
         raise AssertionError("the graph has no output")
 
     return program
 
 
-def _apply(site: Site, args: Any, kwargs: Any) -> Any:
+def apply_rule(site: Site, args: Any, kwargs: Any) -> Any:
     op, meta = site.op, site.node.meta["type"]
     try:
         return _finished(RULES[op](site, *bind(op, args, kwargs).values()), meta)

@@ -1,0 +1,1 @@
+"""The XLA adapter's part of triage: experiments that blame a stage, and reproducers."""
