@@ -33,7 +33,7 @@ def context(comparison: Comparison) -> list[str]:
     for backend, speed in comparison.speed.items():
         lines.append(
             f"{backend}: {speed.ratio:.2f} times the old speedup, on average over {counted(speed.cases, 'case')}. "
-            f"One case's change counts beyond a factor of {speed.margin:,.1f}."
+            f"One case's change counts beyond a factor of {speed.margin:,.1f} and {speed.margin_us:,.0f} us."
         )
     return lines
 

@@ -45,7 +45,8 @@ class Speed:
     ratio: float
     """The geometric mean of the new speedup over the old."""
     margin: float
-    """The factor that a case's change had to exceed."""
+    margin_us: float
+    """The factor, and the time, that a case's change had to exceed."""
 
 
 @dataclass(frozen=True)

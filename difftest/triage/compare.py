@@ -9,7 +9,7 @@ from difftest.runner.symptoms import Symptom
 from difftest.store import FINDINGS, PASSED, CaseRecord, Result, StoredRun
 from difftest.store.changes import KINDS, Change, Comparison, Speed
 from difftest.store.database import differences
-from difftest.triage.speed import Timing, is_slower, margin
+from difftest.triage.speed import Timing, is_slower, margin, stall
 
 _INPUTS = ("seed", "dtype", "full-size", "device")
 _CLOCK = ("dtype", "full-size", "device", "hardware", "threads")
@@ -48,8 +48,8 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
         if backend != EAGER and (timed := _timed([pair for pair in pairs if pair[1].backend == backend])):
             timings = [timing for _, timing in timed]
             ratio = statistics.geometric_mean(later.speedup / earlier.speedup for earlier, later in timings)
-            speeds[backend] = Speed(len(timed), ratio, margin(timings))
-            changes += _speed_changes(new.cases, timed, speeds[backend].margin)
+            speeds[backend] = Speed(len(timed), ratio, margin(timings), stall(timings))
+            changes += _speed_changes(new.cases, timed, speeds[backend])
 
     caveats = []
     if other_inputs:
@@ -139,13 +139,13 @@ def _timed(pairs: Sequence[_Pair]) -> list[tuple[_Pair, tuple[Timing, Timing]]]:
 
 
 def _speed_changes(
-    cases: Mapping[str, CaseRecord], timed: Sequence[tuple[_Pair, tuple[Timing, Timing]]], factor: float
+    cases: Mapping[str, CaseRecord], timed: Sequence[tuple[_Pair, tuple[Timing, Timing]]], noise: Speed
 ) -> Iterator[Change]:
     for pair, (then, now) in timed:
         detail = f"{then.time:,.0f} us, then {now.time:,.0f}; speedup {then.speedup:.3g}x, then {now.speedup:.3g}x"
-        if is_slower(then, now, factor):
+        if is_slower(then, now, noise.margin, noise.margin_us):
             yield _change(cases, *pair, "slower", True, detail)
-        elif is_slower(now, then, factor):
+        elif is_slower(now, then, noise.margin, noise.margin_us):
             yield _change(cases, *pair, "faster", False, detail)
 
 

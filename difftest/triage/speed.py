@@ -17,6 +17,9 @@ _ENOUGH = 10
 _MARGIN_OF_FEW = 2.0
 # Smaller differences are those of dispatch and of waking a thread.
 _LEAST_US = 100.0
+_SHORT_US = 1000.0
+# A wider interval shows that the measurement itself was disturbed.
+_WIDEST_INTERVAL = 2.0
 _FALSE_ALARM = 0.001
 _MAD_TO_DEVIATION = 1.4826
 
@@ -53,10 +56,21 @@ def margin(pairs: Sequence[tuple[Timing, Timing]]) -> float:
     return max(_LEAST_MARGIN, math.exp(drift), math.exp(spread))
 
 
-def is_slower(first: Timing, second: Timing, factor: float) -> bool:
+def stall(pairs: Sequence[tuple[Timing, Timing]]) -> float:
+    """The microseconds by which one of these cases' time must change to count.
+
+    On a busy machine a thread may wait a whole time slice in every call, which no factor describes. Eager's short calls
+    show how long that is.
+    """
+    waits = sorted(abs(new.eager - old.eager) for old, new in pairs if min(old.eager, new.eager) < _SHORT_US)
+    return max(_LEAST_US, 2 * waits[int(0.99 * len(waits))] if waits else 0.0)
+
+
+def is_slower(first: Timing, second: Timing, factor: float, least_us: float) -> bool:
     """Both against eager, which a busy machine slows too, and on the clock, which a faster eager does not move."""
     return (
-        first.speedup > factor * second.speedup
+        all(timing.high <= _WIDEST_INTERVAL * timing.low for timing in (first, second))
+        and first.speedup > factor * second.speedup
         and first.low > _LEAST_MARGIN * second.high
-        and second.time > max(factor * first.time, first.time + _LEAST_US)
+        and second.time > max(factor * first.time, first.time + least_us)
     )

@@ -62,9 +62,9 @@ def test_runs_that_share_only_eager_are_refused(compare):
         compare([eager, result()], [eager, result(backend="xla")])
 
 
-def timed(name, time, eager=1000.0):
+def timed(name, time, eager=1000.0, spread=1.02):
     speedup = eager / time
-    interval = {"speedup_low": speedup / 1.02, "speedup_high": speedup * 1.02}
+    interval = {"speedup_low": speedup / spread, "speedup_high": speedup * spread}
     return result(name, time_us=time, eager_time_us=eager, speedup=speedup, **interval)
 
 
@@ -85,6 +85,12 @@ def test_a_real_change_of_speed_stands_out_of_the_noise(compare):
     assert [(c.case, c.kind, c.regression) for c in found.changes] == [("0", "slower", True), ("1", "faster", False)]
 
 
+def test_a_wait_for_a_core_is_no_slowdown_where_eager_waits_too(compare):
+    old = [timed(str(n), 70, 15) for n in range(50)]
+    assert kinds(compare(old, [timed("0", 3200, 15), *old[1:]])) == [("slower", True)]
+    assert kinds(compare(old, [timed("0", 3200, 15), timed("1", 70, 3000), *old[2:]])) == []
+
+
 def test_a_slowdown_of_every_case_is_not_taken_for_noise(compare):
     old, new = ([timed(str(n), time) for n in range(20)] for time in (1000, 2000))
     assert kinds(compare(old, new)) == [("slower", True)] * 20
@@ -96,9 +102,10 @@ def test_a_slowdown_of_every_case_is_not_taken_for_noise(compare):
         (timed("a", 10), timed("a", 60), {}),
         (timed("a", 1000), timed("a", 1000, eager=200), {}),
         (timed("a", 1000), timed("a", 5000, eager=5000), {}),
+        (timed("a", 69, 15), timed("a", 3227, 15, spread=1.7), {}),
         (timed("a", 1000), timed("a", 5000), {"hardware": "another"}),
     ],
-    ids=["tiny", "eager got faster", "busy machine", "other hardware"],
+    ids=["tiny", "eager got faster", "busy machine", "disturbed", "other hardware"],
 )
 def test_what_is_no_slowdown(compare, old, new, settings):
     assert kinds(compare([old], [new], **settings)) == []
