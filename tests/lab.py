@@ -7,10 +7,10 @@ from difftest.inputs import Draw, draw
 from difftest.oracle import reference
 from difftest.program import parse_program
 from difftest.runner.lab import WorkerLab
+from difftest.runner.protocol import Target
 from difftest.runner.service import BackendRaised, Exhibit, Service
 from difftest.runner.settings import Settings
 from difftest.runner.symptoms import FAILURES, Symptom
-from difftest.runner.protocol import Target
 from difftest_backends.eager import Eager
 
 

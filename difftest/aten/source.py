@@ -52,7 +52,10 @@ def function_source(program: Program, device: str, name: str = "f") -> str:
     lines = [f"def {name}({', '.join(names[old] for old, _ in program.inputs)}):"]
     for call in program.calls:
         args, kwargs = arguments(call, names, torch.device(device))
-        texts = [*map(literal, args), *(f"{key}={literal(v)}" for key, v in kwargs.items() if not keyword.iskeyword(key))]
+        texts = [
+            *map(literal, args),
+            *(f"{key}={literal(v)}" for key, v in kwargs.items() if not keyword.iskeyword(key)),
+        ]
         texts += [f"**{{{key!r}: {literal(v)}}}" for key, v in kwargs.items() if keyword.iskeyword(key)]
         target = ", ".join(names[old] for old in call.names)
         target += "," if isinstance(call.target, tuple) and len(call.target) == 1 else ""

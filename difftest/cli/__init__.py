@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 from difftest import __version__
+from difftest.cli.compare import compare
 from difftest.cli.doctor import doctor
 from difftest.cli.report import report
 from difftest.cli.run import run
 from difftest.cli.terminal import Status, complain
 from difftest.cli.traces import traces
+from difftest.cli.triage import triage
 from difftest.errors import UsageError
 
 app = typer.Typer(
@@ -22,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode="rich" if sys.stdout.isatty() else None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, traces, report, doctor):
+for command in (run, traces, report, triage, compare, doctor):
     app.command()(command)
 
 

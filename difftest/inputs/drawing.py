@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,17 +64,37 @@ def _plan(program: Program, text: str) -> _Plan:
     return _Plan(steps, domains, tuple(dict.fromkeys(leaf for leaf in leaves if type(leaf) is float)))
 
 
-def draw(program: Program, seed: int = 0, which: Draw | None = None) -> list[Tensor]:
-    """The program's inputs, on the CPU, with their exact strides. The same arguments give the same bits."""
-    which = which or Draw("normal", "ordinary")
+def draw(
+    program: Program, seed: int = 0, which: Draw | None = None, given: Mapping[str, Tensor] | None = None
+) -> list[Tensor]:
+    """The program's inputs, on the CPU, with their exact strides. The same arguments give the same bits.
+
+    Values that are `given` count as written out.
+    """
+    return _draw(program, seed, which or Draw("normal", "ordinary"), given or {})[0]
+
+
+def constrained(program: Program) -> set[str]:
+    """The inputs, such as indices, for which some values are invalid."""
+    return {name for name, domain in _plan(program, format_program(program)).domains.items() if domain.strict}
+
+
+def saved(program: Program) -> set[str]:
+    """The inputs that a forward call would have computed."""
+    if not any(saved_rules.get(call.op) for call in program.calls):
+        return set()
+    return _draw(program, 0, Draw("normal", "ordinary"), {})[1]
+
+
+def _draw(program: Program, seed: int, which: Draw, given: Mapping[str, Tensor]) -> tuple[list[Tensor], set[str]]:
     plan = _plan(program, format_program(program))
     tensors: dict[str, Tensor] = {}
     for position, (name, spec) in enumerate(program.inputs):
         tensor = tensors[name] = allocate(spec)
         if spec.numel == 0:
             continue
-        if spec.values is not None:
-            fill(tensor, _written_out(spec))
+        if name in given or spec.values is not None:
+            fill(tensor, given[name] if name in given else _written_out(spec))
             continue
         key = hashlib.sha256(f"{seed} {position} {spec.shape} {which.theme}".encode()).digest()
         slot = Slot(tensor.dtype, plan.scalars, torch.Generator().manual_seed(int.from_bytes(key[:7])))
@@ -85,9 +106,9 @@ def draw(program: Program, seed: int = 0, which: Draw | None = None) -> list[Ten
             if not domain.strict and which.only in (None, name):
                 values = THEMES[which.theme](values, slot)
             fill(whole[index], values)
-    for step in plan.steps:
-        _fill_saved(program, step, tensors)
-    return list(tensors.values())
+    free = {name: spec for name, spec in program.inputs if spec.values is None and name not in given}
+    computed = {name for step in plan.steps for name in _fill_saved(free, step, tensors)}
+    return list(tensors.values()), computed
 
 
 def _written_out(spec: TensorSpec) -> Tensor:
@@ -100,18 +121,20 @@ def _written_out(spec: TensorSpec) -> Tensor:
     return values.to(dtype).repeat(-(-spec.numel // len(values)))[: spec.numel].view(spec.shape)
 
 
-def _fill_saved(program: Program, step: Step, tensors: dict[str, Tensor]) -> None:
+def _fill_saved(free: Mapping[str, TensorSpec], step: Step, tensors: dict[str, Tensor]) -> list[str]:
     rule = saved_rules.get(step.op)
     if rule is None or step.result is None:
-        return
+        return []
     names = {argument: value.name for argument, value in vars(recorded(step.call)).items() if isinstance(value, Ref)}
     values = vars(step.arguments).copy()
     for argument, name in names.items():
         # What an earlier call computes is not known yet. Any values of its shape give saved tensors that are valid.
         meta = values[argument]
         values[argument] = tensors[name] if name in tensors else torch.zeros(meta.shape, dtype=meta.dtype)
-    specs = dict(program.inputs)
-    for argument, saved in rule(Arguments(**values)).items():
-        spec = specs.get(names.get(argument, ""))
-        if spec is not None and spec.values is None and spec.numel == saved.numel():
-            fill(tensors[names[argument]], saved.reshape(spec.shape))
+    filled = []
+    for argument, result in rule(Arguments(**values)).items():
+        spec = free.get(names.get(argument, ""))
+        if spec is not None and spec.numel == result.numel():
+            fill(tensors[names[argument]], result.reshape(spec.shape))
+            filled.append(names[argument])
+    return filled

@@ -1,6 +1,7 @@
 """What must be right about a result apart from its values: shape, dtype, layout, aliasing and untouched memory."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from difftest.aten import SHORT_NAMES
 from difftest.inputs.tensors import storage_of
 from difftest.oracle.elements import passes, same_bits
 from difftest.oracle.expected import Expected, Observation, Reference, Statistics
+
+Label = TypeVar("Label")
 
 
 def _dtype(dtype: torch.dtype) -> str:
@@ -55,14 +58,14 @@ def memory_problems(seen: Observation, reference: Reference) -> Iterator[str]:
                 yield f"memory in the gaps of the input {name} was overwritten"
 
 
-def _strides(tensor: Tensor) -> list[int]:
+def placing_strides(tensor: Tensor) -> list[int]:
     """The strides that place an element."""
     return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1 and tensor.numel()]
 
 
-def _sharing(seen: Observation, names: list[str]) -> list[str | None]:
+def sharing(seen: Observation, names: list[Label]) -> list[Label | None]:
     """For each output, the first input or earlier output that has the same storage."""
-    owners: dict[int, str] = {}
+    owners: dict[int, Label] = {}
     found = []
     for label, tensor in zip(names, [*seen.inputs, *seen.outputs], strict=True):
         address = tensor.untyped_storage().data_ptr() if tensor.numel() else None
@@ -76,14 +79,14 @@ def layout_problems(seen: Observation, eager: Observation, reference: Reference)
     """For a backend that promises eager's strides and aliasing."""
     names = [f"the input {name}" for name, _ in reference.program.inputs]
     for name, got, wanted in zip(names, seen.inputs, eager.inputs, strict=True):
-        if got.shape != wanted.shape or _strides(got) != _strides(wanted):
+        if got.shape != wanted.shape or placing_strides(got) != placing_strides(wanted):
             actual, right = (f"the shape {list(t.shape)} and strides {t.stride()}" for t in (got, wanted))
             yield f"{name} ends with {actual}; in eager it has {right}"
     names += [f"output {n}" for n in range(len(seen.outputs))]
-    for n, (theirs, ours) in enumerate(zip(_sharing(seen, names), _sharing(eager, names), strict=True)):
+    for n, (theirs, ours) in enumerate(zip(sharing(seen, names), sharing(eager, names), strict=True)):
         if theirs != ours:
             actual, right = (f"shares storage with {who}" if who else "has its own storage" for who in (theirs, ours))
             yield f"output {n} {actual}; in eager it {right}"
     for n, (got, wanted) in enumerate(zip(seen.outputs, eager.outputs, strict=True)):
-        if _strides(got) != _strides(wanted):
+        if placing_strides(got) != placing_strides(wanted):
             yield f"output {n} has the strides {got.stride()}; in eager it has {wanted.stride()}"

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from difftest.aten import InvalidCall
-from difftest.inputs import Draw, NotRunnable, draw, draws, validate
+from difftest.aten import InvalidCall, execute
+from difftest.inputs import Draw, NotRunnable, copy_of, draw, draws, validate
 from difftest.oracle import Observation, memory_needed, reference, weaknesses
 from difftest.program import Program
 from difftest.runner.failures import poisons_device, summary
-from difftest.runner.messages import Outcome, Plan, Poisoned, failure
-from difftest.runner.service import BackendRaised, Exhibit, Service
+from difftest.runner.messages import Outcome, Plan, Poisoned, Source, failure
+from difftest.runner.service import BackendRaised, Exhibit, Service, load
 
 
 class BaselineService(Service):
@@ -51,17 +53,36 @@ class BaselineService(Service):
         self._observed = None
         super().release()
 
-    def _drawn(self, program: Program, profile: str, index: int) -> tuple[Draw, list[Tensor]]:
+    def _drawn(self, program: Program, source: Source) -> tuple[Draw, list[Tensor]]:
+        if isinstance(source, Path):
+            return Draw("normal", "ordinary"), [copy_of(tensor) for tensor in load(source)]
+        profile, index = source
         runnable = self.prepared(program).program
         which = draws(runnable, profile)[index]
         with self.own_work():
             return which, draw(runnable, self.settings.seed, which)
 
-    def run_eager(self, program: Program, profile: str, index: int) -> Outcome | None:
+    def intermediates(self, program: Program, inputs: Path, path: Path) -> None:
+        """Save what each call gives in eager, before any later call writes to it."""
+        results = []
+
+        def kept(tensor: Tensor) -> Tensor | None:
+            return copy_of(tensor.resolve_conj().resolve_neg(), "cpu") if tensor.layout == torch.strided else None
+
+        def step(index: int, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+            result = op(*args, **kwargs)
+            results.append(tree_map_only(Tensor, kept, result))
+            return result
+
+        execute(program, self.copies(load(inputs)), self.device, step)
+        path.unlink(missing_ok=True)
+        torch.save(results, path)
+
+    def run_eager(self, program: Program, source: Source) -> Outcome | None:
         """Run eager on a draw, and keep what it gives for `expect`. Returns only a failure."""
         prepared = self.prepared(program)
         self._observed = None
-        which, inputs = self._drawn(program, profile, index)
+        which, inputs = self._drawn(program, source)
         try:
             self._observed = (which, inputs, self.observe(prepared, inputs))
         except BackendRaised as raised:
@@ -69,13 +90,13 @@ class BaselineService(Service):
             return self.failed(prepared, raised)
         return None
 
-    def expect(self, program: Program, profile: str, index: int, path: Path | None) -> Outcome | None:
+    def expect(self, program: Program, source: Source, path: Path | None) -> Outcome | None:
         """Compute the draw's reference, and save it for the other backends.
 
         Returns eager's verdict if eager ran, or a `skipped` one if there is no reference.
         """
         prepared = self.prepared(program)
-        which, inputs, seen = self._observed or (*self._drawn(program, profile, index), None)
+        which, inputs, seen = self._observed or (*self._drawn(program, source), None)
         self._observed = None
         dtypes = [getattr(output, "dtype", torch.float32) for output in seen.outputs] if seen else []
         try:

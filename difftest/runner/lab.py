@@ -3,26 +3,25 @@
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
+from difftest.inputs import Prepared
 from difftest.oracle import judge
+from difftest.oracle.evidence import Evidence, evidence
 from difftest.program import Program
-from difftest.runner.investigation import Fact, Notebook
-from difftest.runner.protocol import Executable
-from difftest.runner.service import BackendRaised
+from difftest.runner.investigation import Blame, Fact, Notebook, Script
+from difftest.runner.protocol import Declined, Executable
+from difftest.runner.service import BackendRaised, Exhibit, Service
 from difftest.runner.symptoms import Symptom
-
-if TYPE_CHECKING:
-    from difftest.runner.service import Exhibit, Service
 
 
 class WorkerLab:
     """A `Lab`. Before each step it writes down what a death would mean, for the process that comes after."""
 
     def __init__(
-        self, service: "Service", program: Program, exhibit: "Exhibit", symptom: Symptom, reason: str, file: Path
+        self, service: Service, program: Program, exhibit: Exhibit, symptom: Symptom, reason: str, file: Path
     ) -> None:
         self.program, self.verdict, self.reason = program, symptom.verdict, reason
         self._service, self._exhibit, self._symptom, self._file = service, exhibit, symptom, file
@@ -68,3 +67,31 @@ class WorkerLab:
             self._save()
         found: Fact | None = facts[name]
         return found
+
+
+def _blame(service: Service, prepared: Prepared, exhibit: Exhibit, symptom: Symptom, reason: str, file: Path) -> Blame:
+    blame = getattr(service.backend, "blame", None)
+    if blame is None:
+        return Blame(detail="the backend's adapter has no experiments")
+    found: Blame = blame(WorkerLab(service, prepared.program, exhibit, symptom, reason, file))
+    return found
+
+
+def _script(service: Service, prepared: Prepared, exhibit: Exhibit, blame: Blame) -> Script | str:
+    """The script, or why there is none."""
+    script = getattr(service.backend, "script", None)
+    if script is None:
+        return "the backend's adapter writes no scripts"
+    try:
+        found: Script = script(prepared.program, service.copies(exhibit.reference.inputs), blame)
+    except Declined as error:
+        return str(error)
+    return found
+
+
+def _evidence(service: Service, prepared: Prepared, exhibit: Exhibit) -> Evidence | None:
+    seen = service.observe(prepared, exhibit.reference.inputs)
+    return evidence(seen, exhibit.reference, exhibit.eager if service.backend.keeps_layout else None)
+
+
+TASKS: dict[str, Callable[..., Any]] = {"blame": _blame, "script": _script, "evidence": _evidence}

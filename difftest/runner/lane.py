@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from difftest.program import Program
+from difftest.runner.draws import Draws, answer, internal
 from difftest.runner.gates import Memory, Quiet
 from difftest.runner.messages import INTERNAL, InternalFault, Outcome, Plan, WorkerLost, failure
-from difftest.runner.outcomes import combined, note_agreement, weakness
+from difftest.runner.outcomes import combined, weakness
 from difftest.runner.processes import Worker
 from difftest.runner.settings import EAGER, Settings
 from difftest.store import COMPARED, Result
@@ -40,28 +41,13 @@ class Lane:
             worker.recycle()
 
 
-def _internal(fault: InternalFault) -> Outcome:
-    outcome = failure("skipped", f"{INTERNAL}: {str(fault).strip().splitlines()[-1]}", kind=INTERNAL)
-    outcome.code = str(fault)
-    return outcome
-
-
-def _answer(call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    except InternalFault as fault:
-        return _internal(fault)
-    except WorkerLost as lost:
-        return failure(lost.verdict, str(lost))
-
-
 class _CaseRun:
     def __init__(
         self, lane: Lane, case: str, program: Program, done: Collection[tuple[str, str, str]], sink: Sink
     ) -> None:
         self._lane, self._case, self._program, self._done, self._sink = lane, case, program, done, sink
-        self._ended: dict[str, Outcome] = {}
-        """The backends that can run no more of this case's draws."""
+        self._draws = Draws(lane, program)
+        self._ended = self._draws.ended
         self._speed: dict[str, dict[str, Any]] = {}
         self._plan = Plan()
 
@@ -70,7 +56,7 @@ class _CaseRun:
         try:
             self._plan = lane.call(EAGER, "plan", self._program)
         except InternalFault as fault:
-            self._end_all(_internal(fault))
+            self._end_all(internal(fault))
         except WorkerLost as lost:
             self._end_all(failure("skipped", f"torch cannot work out the program's shapes: {lost}"))
         if self._plan.refusal:
@@ -91,7 +77,7 @@ class _CaseRun:
                     lane.call(label, "release")
 
     def _end_all(self, outcome: Outcome) -> None:
-        self._ended = dict.fromkeys(self._lane.workers, outcome) | self._ended
+        self._ended |= dict.fromkeys(self._lane.workers.keys() - self._ended.keys(), outcome)
 
     def _profile(self, profile: str, wanted: list[str]) -> None:
         lane = self._lane
@@ -100,7 +86,7 @@ class _CaseRun:
         for index in range(self._plan.draws.get(profile, 0)):
             if all(label in self._ended for label in wanted):
                 break
-            found = self._draw(profile, index, [label for label in wanted if label != EAGER])
+            found = self._draws.run((profile, index), [label for label in wanted if label != EAGER])
             if isinstance(found, dict):
                 for label, outcome in found.items():
                     if outcome.fatal:
@@ -125,42 +111,6 @@ class _CaseRun:
             results.append(Result(self._case, label, profile, outcome.verdict, **fields))
         self._sink(results, {(self._case, label): outcome.code for label, outcome in outcomes.items() if outcome.code})
 
-    def _draw(self, profile: str, index: int, others: list[str]) -> dict[str, Outcome] | Outcome:
-        """Each backend's outcome, or the reason why this draw tests nothing."""
-        lane = self._lane
-        others = [label for label in others if label not in self._ended]
-        path = lane.exhibit if others else None
-        eager = None if EAGER in self._ended else self._guarded(EAGER, "run_eager", profile, index)
-        if eager is not None and eager.verdict == "skipped":
-            return eager
-        try:
-            judged = lane.call(EAGER, "expect", self._program, profile, index, path)
-        except InternalFault as fault:
-            return _internal(fault)
-        except WorkerLost as lost:
-            # Eager may have corrupted its process without dying at once. A new one shows whether the reference can run.
-            eager = eager or failure(lost.verdict, str(lost))
-            judged = self._guarded(EAGER, "expect", profile, index, path, rerun=False)
-            if judged is not None and judged.verdict != "skipped":
-                judged = failure("skipped", f"no reference: in f64, {judged.fields['reason']}")
-        if judged is not None and judged.verdict == "skipped":
-            if eager is not None and eager.verdict in ("crash", "timeout"):
-                self._ended[EAGER] = eager
-            return judged
-        outcomes = {label: self._guarded(label, "check", lane.exhibit) for label in others}
-        if eager or judged:
-            outcomes[EAGER] = eager or judged
-        note_agreement(outcomes, {label: worker.spec.name for label, worker in lane.workers.items()})
-        return outcomes
-
-    def _guarded(self, label: str, method: str, *args: Any, rerun: bool = True) -> Any:
-        """The worker's answer, or the outcome of its death. A crash is tried again in a new process."""
-        outcome = _answer(lambda: self._lane.call(label, method, self._program, *args))
-        if rerun and outcome is not None and outcome.verdict == "crash":
-            again = self._guarded(label, method, *args, rerun=False)
-            outcome.fields["flaky"] = again is None or again.verdict != "crash"
-        return outcome
-
     def _time(self, outcomes: dict[str, Outcome]) -> None:
         labels = [label for label, o in outcomes.items() if o.verdict in COMPARED and label not in self._speed]
         self._speed |= {label: {} for label in labels}
@@ -170,9 +120,9 @@ class _CaseRun:
         with self._lane.quiet.timing():
             for label in labels:
                 time = functools.partial(self._lane.workers[label].call, "time", self._program)
-                timed = _answer(functools.partial(time, eager_works))
+                timed = answer(functools.partial(time, eager_works))
                 if timed.verdict == "crash" and eager_works and label != EAGER:
-                    timed = _answer(functools.partial(time, False))  # eager ran in that process too
+                    timed = answer(functools.partial(time, False))  # eager ran in that process too
                 if timed.verdict == "match":
                     self._speed[label] = timed.fields
                 elif outcomes[label].verdict != "mismatch":

@@ -1,7 +1,11 @@
 """What workers and the coordinator tell each other. Nothing here needs torch."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+# Where a draw's values come from: a profile and the draw's number in it, or a file of tensors.
+Source = tuple[str, int] | Path
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Self
@@ -41,7 +41,7 @@ class Pool:
         self.hellos: dict[str, Hello] = {}
         self.left_out: dict[str, str] = {}
         """Backends that nobody asked for by name and that are not installed, with the reason."""
-        self._nursery = Nursery()
+        self.nursery = Nursery()
         self._first = {spec.label: self._worker(spec) for spec in specs}
         self._lanes: list[Lane] = []
         self._quiet = Quiet()
@@ -57,12 +57,12 @@ class Pool:
 
     def close(self) -> None:
         """Kill every worker now."""
-        self._nursery.close()
+        self.nursery.close()
 
     def _worker(self, spec: BackendSpec) -> Worker:
         if self.settings.in_process:
             return LocalWorker(spec, self.settings)
-        return ProcessWorker(spec, self.settings, self._nursery)
+        return ProcessWorker(spec, self.settings, self.nursery)
 
     def greet_all(self) -> dict[str, Hello]:
         """Start each backend, and return what it says, be that a problem."""
@@ -109,7 +109,7 @@ class Pool:
         while len(self._lanes) <= number:
             count = len(self._lanes)
             workers = {label: self._worker(w.spec) for label, w in self._first.items()} if count else self._first
-            exhibit = self._nursery.scratch / f"lane-{count}.pt"
+            exhibit = self.nursery.scratch / f"lane-{count}.pt"
             self._lanes.append(
                 Lane(workers, self.settings, self.hellos[EAGER].device, exhibit, self._quiet, self._memory)
             )
@@ -134,6 +134,10 @@ class Pool:
                     return
                 lane.run(*case, done, sink)
 
+        self.each_lane(jobs, feed)
+
+    def each_lane(self, jobs: int, feed: Callable[[Lane], None]) -> None:
+        """Give that many lanes a thread each, and wait for them all, or for the first exception."""
         if self.settings.in_process:
             feed(self.lane(0))
             return

@@ -197,6 +197,12 @@ class Service:
                 raised.outcome.fields["draw"] = str(exhibit.which)
             return self.failed(prepared, raised)
 
+    def investigate(self, task: str, program: Program, path: Path, *args: Any) -> Any:
+        """One of triage's requests about the draw that the baseline saved at `path`."""
+        from difftest.runner import lab
+
+        return lab.TASKS[task](self, self.prepared(program), load(path), *args)
+
     def time(self, program: Program, against_eager: bool) -> Outcome:
         """The timing fields. Eager runs the very program that this backend runs."""
         prepared = self.prepared(program)

@@ -1,6 +1,5 @@
 """The SQLite file of a run."""
 
-import fcntl
 import json
 import os
 import sqlite3
@@ -16,6 +15,7 @@ from typing import Any
 from difftest.errors import UsageError
 from difftest.store.changes import Comparison
 from difftest.store.export import RESULTS_FILE, result_line, write_results
+from difftest.store.locks import locked
 from difftest.store.records import CaseRecord, KnownRecord, Result
 
 FORMAT_VERSION = 1
@@ -156,17 +156,13 @@ class RunStore:
         self.folder = folder
         self._mutex = threading.Lock()
         self._cases: dict[str, CaseRecord] = {}
+        self._lock = locked(folder)
         path = folder / DATABASE_FILE
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._lock = (folder / ".lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._db = sqlite3.connect(path, check_same_thread=False)
             if not _check_version(self._db, path):
                 self._db.executescript(_SCHEMA)
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        except BlockingIOError:
-            raise UsageError(f"another difftest is writing to {folder}") from None
         except (OSError, sqlite3.Error) as error:
             raise UsageError(f"cannot write a run to {folder}: {getattr(error, 'strerror', None) or error}") from None
 

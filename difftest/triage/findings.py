@@ -1,0 +1,84 @@
+"""What triage stores: `findings/ID/`. Later releases may add fields to `finding.json`, and remove none."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from difftest.errors import UsageError
+from difftest.runner.symptoms import FAILURES
+from difftest.store.export import replace_file
+
+FORMAT_VERSION = 1
+FOLDER = "findings"
+RECORD, PROGRAM, SCRIPT, DRAFT = "finding.json", "reduced.prog", "repro.py", "issue.md"
+
+
+@dataclass
+class Finding:
+    id: str
+    backend: str
+    verdict: str
+    title: str
+    reason: str
+    """Of the reduced program's result."""
+    blame: dict[str, Any]
+    """`stage`, `detail`, `project` and `culprit`."""
+    cases: list[str] = field(default_factory=list)
+    """The first is the one that was reduced."""
+    models: list[str] = field(default_factory=list)
+    ops: list[str] = field(default_factory=list)
+    """The reduced program's calls."""
+    needs: list[str] = field(default_factory=list)
+    experiments: list[dict[str, Any]] = field(default_factory=list)
+    """Each has a `name`, whether it `fails` (null if it does not decide), and its `result`."""
+    reproduced: bool = True
+    flaky: bool = False
+    known: str | None = None
+    reduction: dict[str, Any] = field(default_factory=dict)
+    reproducer: dict[str, Any] = field(default_factory=dict)
+    """`confirmed`, with the `status` and `output` of running it, or the `problem` that left none."""
+    versions: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+    cause: dict[str, Any] = field(default_factory=dict)
+    """What grouping knows of it. This is no interface."""
+    format: int = FORMAT_VERSION
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """New before known, then by severity, then by the models and cases that they touch."""
+
+    def rank(f: Finding) -> tuple[Any, ...]:
+        return not f.reproduced, f.known is not None, FAILURES.index(f.verdict), -len(f.models), -len(f.cases), f.id
+
+    return sorted(findings, key=rank)
+
+
+def folder_of(run: Path, finding: Finding) -> Path:
+    return run / FOLDER / finding.id
+
+
+def write_finding(run: Path, finding: Finding) -> None:
+    replace_file(folder_of(run, finding) / RECORD, [json.dumps(asdict(finding), indent=2, allow_nan=False), "\n"])
+
+
+def read_findings(run: Path) -> list[Finding]:
+    """Ranked. A folder without its record is one that an interrupted triage did not finish."""
+    names = {each.name for each in fields(Finding)}
+    found = []
+    for path in sorted((run / FOLDER).glob(f"*/{RECORD}")):
+        try:
+            record = json.loads(path.read_text(encoding="utf-8-sig"))
+            if record["format"] > FORMAT_VERSION:
+                cause = f"has format {record['format']}, and this difftest reads up to {FORMAT_VERSION}: upgrade it"
+                raise UsageError(f"{path} {cause}")
+            record["id"] = path.parent.name
+            found.append(Finding(**{key: record[key] for key in names & record.keys()}))
+            if found[-1].verdict not in FAILURES:
+                raise ValueError(f"{found[-1].verdict!r} is no verdict of a finding")
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{path}:{error.lineno}: {error.msg}. Remove its folder to triage it again.") from None
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise UsageError(f"{path} cannot be read: {error!r}. Remove its folder to triage it again.") from None
+    return ranked(found)

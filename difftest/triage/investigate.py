@@ -1,0 +1,186 @@
+"""One failure, from its stored result to a finding's folder."""
+
+import hashlib
+import re
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from difftest.aten import InvalidCall
+from difftest.aten.tables import base_name
+from difftest.inputs import NotRunnable, draw, draws, prepare
+from difftest.program import format_program
+from difftest.program.literals import MAX_LINE
+from difftest.runner.investigation import Blame, Notebook
+from difftest.runner.messages import Hello, Outcome
+from difftest.runner.processes import Nursery, Stopped
+from difftest.runner.settings import EAGER
+from difftest.runner.symptoms import VALUES, Symptom
+from difftest.store.export import replace_file
+from difftest.triage import reproducer
+from difftest.triage.bench import Bench
+from difftest.triage.draft import draft
+from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, Finding, folder_of
+from difftest.triage.grouping import Cause, Failure
+from difftest.triage.passes import reduce
+from difftest.triage.reducer import Reducer
+from difftest.triage.specimen import Specimen
+
+_TRIES = 5
+# For a script's imports, and a compiler's first use.
+_START_UP = 120
+_SORTS = {
+    VALUES: "gives wrong values",
+    "mutation": "changes an input",
+    "aliasing": "gets aliasing wrong",
+    "strides": "gives wrong strides",
+}
+_VERDICTS = {"error": "raises", "crash": "crashes", "timeout": "hangs"}
+
+
+@dataclass
+class Study:
+    """What reducing and blaming a failure showed."""
+
+    failure: Failure
+    cause: Cause
+    outcome: Outcome
+    specimen: Specimen | None = None
+    """None if the failure did not happen again."""
+    blame: Blame = field(default_factory=Blame)
+    notebook: Notebook = field(default_factory=Notebook)
+    needs: list[str] = field(default_factory=list)
+    reduction: dict[str, Any] = field(default_factory=dict)
+    started: float = 0.0
+
+
+def _as_it_ran(failure: Failure) -> Specimen:
+    result = failure.result
+    prepared = prepare(failure.program, result.device, result.dtype, result.budget)
+    found = draws(prepared.program, result.values)
+    which = next((which for which in found if str(which) == result.draw), found[0])
+    return Specimen.of(prepared.dense().program, draw(prepared.program, result.seed, which))
+
+
+def study(failure: Failure, bench: Bench, budget: float) -> Study:
+    started = time.monotonic()
+    try:
+        specimen = _as_it_ran(failure)
+    except (InvalidCall, NotRunnable) as error:
+        return _not_again(failure, Outcome("skipped", {"reason": str(error)}), started)
+    for attempt in range(_TRIES):
+        outcome = bench.probe(specimen)
+        if failure.symptom.resembles(Symptom.of(outcome.verdict, outcome.fields)):
+            outcome.fields["flaky"] = bool(attempt or outcome.fields.get("flaky"))
+            break
+    else:
+        return _not_again(failure, outcome, started)
+    reducer = Reducer(bench, specimen, outcome, failure.theme, time.monotonic() + budget)
+    fault = None
+    try:
+        finished = reduce(reducer)
+    except Stopped:
+        raise
+    except Exception:  # what has been reached so far is still worth a finding
+        finished, fault = False, traceback.format_exc()
+    best = reducer.best
+    found = Study(failure, Cause.of(failure, best, finished), reducer.outcome, best, started=started)
+    found.outcome.fields["flaky"] = outcome.fields["flaky"]
+    found.needs = list(dict.fromkeys(reducer.needs.values()))
+    found.reduction = {
+        "finished": finished,
+        "calls": [len(each.program.calls) for each in (specimen, best)],
+        "elements": [each.elements for each in (specimen, best)],
+        "compilations": reducer.compilations,
+        "fault": fault,
+    }
+    if bench.exhibit(best):
+        found.blame, found.notebook = bench.blame(reducer.symptom, reducer.outcome.fields["reason"])
+    return found
+
+
+def _not_again(failure: Failure, outcome: Outcome, started: float) -> Study:
+    now = outcome.verdict + (f" ({outcome.fields['reason']})" if outcome.fields.get("reason") else "")
+    blame = Blame(detail=f"it did not happen again in {_TRIES} tries: the verdict is now {now}")
+    stored = Outcome(failure.result.verdict, vars(failure.result))
+    return Study(failure, Cause.unreduced(failure), stored, blame=blame, started=started)
+
+
+def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
+    result, symptom = found.failure.result, found.failure.symptom
+    program = found.specimen.program if found.specimen else found.failure.program
+    names = [base_name(call.op) for call in program.calls]
+    does = _VERDICTS.get(symptom.verdict) or _SORTS.get(symptom.sort, f"gives the wrong {symptom.sort}")
+    what = names[0] if len(names) == 1 else f"{', '.join(names[:-1][-3:])} then {names[-1]}"
+    digest = hashlib.sha256(repr((found.failure.case.id, found.failure.kind[:3])).encode()).hexdigest()[:6]
+    stem = re.sub(r"[^a-z0-9]+", "-", f"{result.backend.partition(':')[0]} {names[-1]}".lower()).strip("-")
+    return Finding(
+        id=f"{stem}-{digest}",
+        backend=result.backend,
+        verdict=symptom.verdict,
+        title=f"{result.backend} {does} for {what} on {result.device.upper()}",
+        reason=found.outcome.fields["reason"],
+        blame=asdict(found.blame),
+        ops=[call.op for call in program.calls],
+        needs=found.needs,
+        experiments=[
+            {"name": name, "fails": fails, "result": text} for name, (fails, text) in found.notebook.experiments.items()
+        ],
+        reproduced=found.specimen is not None,
+        flaky=bool(found.outcome.fields.get("flaky")),
+        known=result.known,
+        reduction=found.reduction,
+        versions=dict(versions),
+    )
+
+
+def _program_text(found: Study, name: str) -> str:
+    if found.specimen is None:
+        return found.failure.case.program
+    text = found.specimen.text(name)
+    if max(map(len, text.splitlines())) < MAX_LINE:
+        return text
+    return f"# Its values are too many to write out here. {SCRIPT} has them.\n{format_program(found.specimen.program)}"
+
+
+def write_up(run: Path, found: Study, finding: Finding, bench: Bench, nursery: Nursery, hello: Hello) -> None:
+    """Write all of a finding's files but its record. The study must be the bench's last."""
+    folder, program = folder_of(run, finding), _program_text(found, finding.id)
+    replace_file(folder / PROGRAM, ["Format: 1\n", program])
+    script, files = _script(found, finding, bench)
+    for name, content in files.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+    if script is not None:
+        replace_file(folder / SCRIPT, [script])
+        limit, tries = bench.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
+        finding.reproducer = reproducer.confirm(folder / SCRIPT, finding.verdict, nursery, limit, tries)
+    eager = (
+        Bench(bench.lane, EAGER).probe(found.specimen).fields
+        if found.specimen and found.outcome.fields.get("worst")
+        else {}
+    )
+    machine = {"Device": hello.device, "Hardware": hello.hardware, **hello.settings}
+    replace_file(folder / DRAFT, [draft(finding, program, script, list(files), found.outcome.fields, eager, machine)])
+    finding.seconds = round(time.monotonic() - found.started, 1)
+
+
+def _script(found: Study, finding: Finding, bench: Bench) -> tuple[str | None, dict[str, str | bytes]]:
+    """The text of the reproducer, and the files that go beside it."""
+    generated: dict[str, str | bytes] = {"generated.txt": found.outcome.code} if found.outcome.code else {}
+    part = bench.script(found.blame) if found.specimen else "the failure did not happen again"
+    evidence = None
+    if not isinstance(part, str) and finding.verdict == "mismatch":
+        evidence = bench.evidence(_TRIES)
+        part = part if evidence else "the failure did not happen again"
+    if isinstance(part, str):
+        finding.reproducer = {"confirmed": False, "problem": part}
+        return None, generated
+    assert found.specimen is not None
+    timeout, symptom = bench.lane.settings.timeout, found.failure.symptom
+    text = reproducer.source(
+        finding.title, found.specimen, bench.device, part, symptom, finding.reason, evidence, timeout
+    )
+    return text, {Path(name).name: content for name, content in part.files.items()} or generated

@@ -1,0 +1,93 @@
+"""Input tensors as Python source that gives back their exact bits, as briefly as their values allow."""
+
+import base64
+import textwrap
+import zlib
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difftest.aten.source import literal
+from difftest.inputs.tensors import storage_of
+from difftest.program import TensorSpec
+from difftest.triage.specimen import numbers, period
+from difftest.triage.traits import layout_traits
+
+_LONGEST_LIST = 256
+_MOST_EXCEPTIONS = 16
+_WIDTH = 110
+
+
+def wrapped(text: str) -> str:
+    """A statement whose spaces are all inside brackets, once it is long."""
+    return "\n".join(
+        textwrap.wrap(text, _WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    )
+
+
+class Writer:
+    """Writes tensors for torch, or dense arrays for NumPy."""
+
+    def __init__(self, arrays: str, device: str) -> None:
+        self._is_torch, self._device = arrays == "torch", device
+        self.imports: list[str] = []
+
+    def _dtype(self, dtype: torch.dtype) -> str:
+        name = str(dtype).removeprefix("torch.")
+        if self._is_torch:
+            return f"dtype=torch.{name}" + (f", device={self._device!r}" if self._device != "cpu" else "")
+        if name == "bfloat16":
+            self.imports.append("import ml_dtypes")
+            return "dtype=ml_dtypes.bfloat16"
+        return f"dtype=np.{ {'bool': 'bool_', 'complex32': 'complex64'}.get(name, name) }"
+
+    def tensor(self, name: str, spec: TensorSpec, tensor: Tensor) -> list[str]:
+        if not self._is_torch or (spec.stride is None and not spec.offset):
+            return self._dense(name, tensor)
+        if set(layout_traits(spec)) <= {"transposed"}:
+            empty = f"torch.empty_strided({list(spec.shape)}, {spec.strides}, {self._dtype(tensor.dtype)})"
+            return [*self._dense(name, tensor), f"{name} = {empty}.copy_({name})"]
+        view = f"{name} = {name}.as_strided({list(spec.shape)}, {spec.strides}, {spec.offset})"
+        return [*self._dense(name, storage_of(tensor)), view]
+
+    def _dense(self, name: str, tensor: Tensor) -> list[str]:
+        module, make = ("torch", "torch.tensor") if self._is_torch else ("np", "np.array")
+        shape, dtype, count = list(tensor.shape), self._dtype(tensor.dtype), tensor.numel()
+        if not count:
+            return [f"{name} = {module}.zeros({shape}, {dtype})"]
+        values = numbers(tensor)
+        reshape = "" if len(shape) == 1 else f".reshape({shape})"
+        if count <= 16:
+            return [wrapped(f"{name} = {make}({literal(_nested(values, shape))}, {dtype})")]
+        if len(cycle := period(values)) < count:
+            whole = f"{literal(cycle)} * {-(-count // len(cycle))}"
+            whole = f"({whole})[:{count}]" if count % len(cycle) else whole
+            return [wrapped(f"{name} = {make}({whole}, {dtype}){reshape}")]
+        texts = list(map(literal, values))
+        usual, times = Counter(texts).most_common(1)[0]
+        if count - times <= _MOST_EXCEPTIONS and count > 4 * (count - times):
+            lines = [f"{name} = {module}.full([{count}], {usual}, {dtype})"]
+            lines += [f"{name}[{at}] = {text}" for at, text in enumerate(texts) if text != usual]
+            return lines + [f"{name} = {name}{reshape}"] * bool(reshape)
+        if count <= _LONGEST_LIST:
+            return [wrapped(f"{name} = {make}({literal(values)}, {dtype}){reshape}")]
+        return self._packed(name, tensor)
+
+    def _packed(self, name: str, tensor: Tensor) -> list[str]:
+        self.imports += ["import base64", "import zlib"]
+        tensor = tensor.to(torch.complex64) if tensor.dtype == torch.complex32 and not self._is_torch else tensor
+        data = base64.b64encode(zlib.compress(tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()))
+        text = "\n".join(textwrap.wrap(data.decode(), _WIDTH))
+        dtype = self._dtype(tensor.dtype).split(",")[0]
+        read = f"{'torch' if self._is_torch else 'np'}.frombuffer({name}, {dtype}).reshape({list(tensor.shape)})"
+        move = f".to({self._device!r}, copy=True)" if self._is_torch else ""
+        return [f'{name} = bytearray(zlib.decompress(base64.b64decode("""\n{text}\n""")))', f"{name} = {read}{move}"]
+
+
+def _nested(values: list[Any], shape: list[int]) -> Any:
+    if not shape:
+        return values[0]
+    step = len(values) // shape[0]
+    return [_nested(values[start : start + step], shape[1:]) for start in range(0, len(values), step)]

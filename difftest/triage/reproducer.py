@@ -1,0 +1,203 @@
+"""`repro.py`: the backend's script, with the inputs and a check around it. And running it, to confirm it."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from difftest.aten.source import literal, safe_names
+from difftest.oracle.evidence import Evidence, Subject
+from difftest.runner.investigation import Script
+from difftest.runner.processes import Nursery
+from difftest.runner.symptoms import Symptom
+from difftest.triage.literals import Writer, wrapped
+from difftest.triage.specimen import Specimen
+
+_CANNOT_RUN = """\
+def cannot_run(*error):
+    sys.__excepthook__(*error)
+    sys.exit(2)
+
+
+sys.excepthook = cannot_run"""
+_LONGEST_OUTPUT = 4000
+
+
+def _comment(text: str) -> str:
+    lines = textwrap.wrap(re.sub(r"[^\x20-\x7e]", " ", text), 110)
+    return "\n".join(f"# {line}" for line in lines)
+
+
+def source(
+    title: str,
+    specimen: Specimen,
+    device: str,
+    script: Script,
+    symptom: Symptom,
+    reason: str,
+    evidence: Evidence | None,
+    timeout: float,
+) -> str:
+    writer, names = Writer(script.arrays, device), safe_names(specimen.program)
+    lines = [
+        line
+        for (name, spec), tensor in zip(specimen.program.inputs, specimen.inputs, strict=True)
+        for line in writer.tensor(names[name], spec, tensor)
+    ]
+    lines.append(f"return [{', '.join(names[name] for name, _ in specimen.program.inputs)}]")
+    make = "def make_inputs():\n" + textwrap.indent("\n".join(lines), "    ")
+    if evidence is not None:
+        has_eager = script.arrays == "torch" and re.search(r"^def f\(", script.body, re.MULTILINE) is not None
+        check = _compares(evidence, script.arrays, has_eager)
+    else:
+        check = {"error": _raises(reason), "crash": _SURVIVES, "timeout": _ends_within(timeout)}[symptom.verdict]
+    body = "\n\n\n".join([script.body.strip(), make, check.strip()])
+    own = ["import torch" if script.arrays == "torch" else "import numpy as np", *writer.imports]
+    own += ["import faulthandler"] * ("faulthandler." in check) + ["import re"] * ("re.search" in check)
+    imports = list(dict.fromkeys([*script.imports, *own]))
+    constants = ", ".join(name for name in ("inf", "nan") if re.search(rf"\b{name}\b", body))
+    first = ["import sys", *[f"from math import {constants}"] * bool(constants)]
+    head = _comment(title) + "\n# Exits with 1 while the bug is there, 0 once it is fixed, and 2 if it cannot run."
+    rest = "\n".join(line for line in imports if line not in first and line != "from math import inf, nan")
+    return (
+        f"{head}\n"
+        + "\n".join(first)
+        + f"\n\n\n{_CANNOT_RUN}\n\n{rest}\n\n\n{body}\n".replace("\n\n\naten =", "\n\naten =")
+    )
+
+
+def _name(subject: Subject) -> str:
+    return f"{subject[0]}[{subject[1]}]"
+
+
+def _observed(evidence: Evidence, arrays: str) -> str:
+    """An expression in `inputs` and `outputs`."""
+    it, is_torch = _name(evidence.subject), arrays == "torch"
+    it = it if is_torch else f"np.asarray({it})"
+    match evidence.aspect:
+        case "count":
+            return "len(outputs)"
+        case "shape":
+            return f"list({it}.shape)"
+        case "dtype":
+            return f'str({it}.dtype).removeprefix("torch.")' if is_torch else f"{it}.dtype.name"
+        case "strides":
+            return f"[step for step, size in zip({it}.stride(), {it}.shape) if size > 1]"
+        case "aliasing":
+            assert evidence.other is not None
+            return f"{it}.untyped_storage().data_ptr() == {_name(evidence.other)}.untyped_storage().data_ptr()"
+        case "moments":
+            wide, spread = (f"{it}.double()", "correction=0") if is_torch else (f"{it}.astype(float)", "")
+            return f"[{wide}.mean().item(), {wide}.std({spread}).item()]"
+        case "storage":
+            it = f"{it}.as_strided([{max(evidence.places or [0]) + 1}], [1], 0)"
+    if evidence.sort_dim is not None:
+        it = f"{it}.sort({evidence.sort_dim}).values" if is_torch else f"np.sort({it}, {evidence.sort_dim})"
+    return f"{it}.flatten(){'' if evidence.places is None else f'[{evidence.places}]'}.tolist()"
+
+
+_MEANINGS = {
+    "aliasing": "whether the two share their storage",
+    "strides": "the strides in eager",
+    "moments": "the mean and deviation of eager's sample",
+    "values": "from the same program in f64, or exact",
+    "storage": "the memory as it was",
+}
+
+
+def _compares(evidence: Evidence, arrays: str, has_eager: bool) -> str:
+    lines = ["def observe(run):", "    inputs = make_inputs()", "    outputs = run(inputs)"]
+    lines.append(f"    return {_observed(evidence, arrays)}\n\n")
+    lines += [f"# {_MEANINGS[evidence.aspect].capitalize()}."] if evidence.aspect in _MEANINGS else []
+    lines += [wrapped(f"expected = {literal(evidence.expected)}"), 'print("expected:", expected)']
+    lines += ["actual = observe(run)", 'print("actual:  ", actual)']
+    lines += ['print("eager:   ", observe(lambda inputs: f(*inputs)))'] * has_eager
+    if evidence.aspect not in ("values", "storage", "moments"):
+        return "\n".join([*lines, "sys.exit(0 if actual == expected else 1)"])
+    if isinstance(evidence.tolerance, list):
+        lines.append(wrapped(f"tolerance = {literal(evidence.tolerance)}  # what rounding can explain"))
+        each, close = "a, e, t in zip(actual, expected, tolerance, strict=True)", " or abs(a - e) <= t"
+    else:
+        lines += [f"tolerance = {literal(evidence.tolerance)}  # what rounding can explain"] * bool(evidence.tolerance)
+        each, close = (
+            "a, e in zip(actual, expected, strict=True)",
+            " or abs(a - e) <= tolerance" * bool(evidence.tolerance),
+        )
+    both_nan = " or (a != a and e != e)" * any(value != value for value in evidence.expected)
+    return "\n".join([*lines, f"right = all(a == e{both_nan}{close} for {each})", "sys.exit(0 if right else 1)"])
+
+
+def _raises(reason: str) -> str:
+    """The bug is there if the error has the longest run of plain words from its message."""
+    message = re.sub(r"^(with [^,]+, )?while [a-z ]+: ", "", reason)
+    kind, _, rest = message.partition(": ")
+    # Libraries' wrappers and line breaks differ between a worker and a script, so few words are asked for.
+    runs = re.findall(r"[A-Za-z]+(?: [A-Za-z]+){1,4}", rest.split(": ", 1)[-1]) or [kind]
+    words = max(runs, key=len).split()
+    pattern = r"\s+".join(map(re.escape, words))
+    return f"""\
+print("expected: no error")
+try:
+    run(make_inputs())
+except Exception as error:
+    text, cause = "", error
+    while cause is not None:
+        text, cause = f"{{text}}{{type(cause).__name__}}: {{cause}}\\n", cause.__cause__ or cause.__context__
+    if not re.search({pattern!r}, text):
+        raise
+    print("actual:  ", text)
+    sys.exit(1)
+print("actual:   no error")"""
+
+
+_SURVIVES = """\
+faulthandler.enable()
+print("expected: the process lives", flush=True)
+for _ in range(20):  # damage to the heap may take a while to show
+    run(make_inputs())
+print("actual:   it lives")"""
+
+
+def _ends_within(timeout: float) -> str:
+    return f"""\
+print("expected: an answer within {timeout:g} s", flush=True)
+faulthandler.dump_traceback_later({timeout:g}, exit=True)  # exits with 1
+run(make_inputs())
+print("actual:   an answer")"""
+
+
+def confirm(path: Path, verdict: str, nursery: Nursery, timeout: float, tries: int) -> dict[str, Any]:
+    """Run the script in a new process that cannot import difftest."""
+    # A None in sys.modules makes an import fail.
+    boot = (
+        "import runpy, sys; sys.modules.update(dict.fromkeys(['difftest', 'difftest_backends']));"
+        "runpy.run_path(sys.argv[1], run_name='__main__')"
+    )
+    found: dict[str, Any] = {}
+    for _ in range(tries):
+        process = nursery.spawn(
+            [sys.executable, "-c", boot, str(path)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"OMP_WAIT_POLICY": "PASSIVE", "PYTHONWARNINGS": "ignore", "PYTHONUNBUFFERED": "1"},
+        )
+        output = errors = b""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            output, errors = process.communicate(timeout=timeout)
+        status = process.returncode
+        nursery.end(process)
+        died = status is not None and status not in (0, 2, -signal.SIGTERM) and b"it lives" not in output
+        is_there = died if verdict == "crash" else status == 1
+        # Libraries' warnings would bury the values.
+        output += b"" if is_there and verdict in ("mismatch", "error") else errors
+        text = output.decode(errors="replace").strip()
+        text = text if len(text) <= _LONGEST_OUTPUT else f"{text[:_LONGEST_OUTPUT]}\n..."
+        found = {"confirmed": is_there, "status": status, "output": text}
+        if is_there:
+            break
+    return found
