@@ -1,13 +1,15 @@
 """The backend: rewrite, export, open a session, and bind tensors to it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 import onnxruntime
 import onnxscript
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from difftest.aten import flatten
 from difftest.backend import Executable, Program, Target, to_graph
 from difftest.runner.investigation import Blame, Lab, Script
 
@@ -21,6 +23,17 @@ from .session import configure, open_session, placement
 
 # These ONNX operators only relabel data.
 _VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+
+
+def _numbers(module: fx.GraphModule) -> set[int]:
+    """The outputs that are Python numbers in eager. A model can only return them as tensors."""
+    reads = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+    outputs = flatten(module.graph.output_node().args)
+    return {position for position, node in enumerate(outputs) if node.target in reads}
+
+
+def _with_numbers(outputs: Sequence[Tensor], numbers: set[int]) -> list[Any]:
+    return [output.item() if position in numbers else output for position, output in enumerate(outputs)]
 
 
 class OnnxRuntime:
@@ -37,6 +50,7 @@ class OnnxRuntime:
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
         device = self._settings.device
         module = to_graph(program, device)
+        numbers = _numbers(module)
         written = expose_writes(module, inputs)
         notes = rewrite(module, inputs)
         exported = export(module, inputs, optimize=self._settings.optimize)
@@ -49,7 +63,7 @@ class OnnxRuntime:
         return Executable(
             load=binder.load,
             run=binder.run,
-            fetch=binder.fetch,
+            fetch=lambda bound, tensors: _with_numbers(binder.fetch(bound, tensors), numbers),
             code=exported.text(),
             # ONNX Runtime generates no code: every node is one of its prebuilt kernels.
             executed_as="view" if only_views else "library",

@@ -14,7 +14,13 @@ from torch.fx.node import map_arg
 from difftest.aten import bind
 from difftest.backend import Declined
 
-from . import rules_convolution, rules_indexing, rules_pointwise, rules_resampling  # noqa: F401 (they fill the table)
+from . import (  # noqa: F401 (they fill the table)
+    rules_attention,
+    rules_convolution,
+    rules_indexing,
+    rules_pointwise,
+    rules_resampling,
+)
 from .errors import root_cause
 from .export import can_export
 from .rules import RULES

@@ -1,7 +1,14 @@
 """Elementwise operators."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+
+from difftest.aten.foreach import foreach_operators, single_calls
+from difftest.aten.schema import parameters
 
 from .rules import rewrites, widened
 
@@ -14,3 +21,16 @@ def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     # ONNX Runtime's Sigmoid is a polynomial whose error is absolute, and the factor x would magnify it.
     sigmoid = (1 + (-wide).exp()).reciprocal()
     return (widened(grad) * sigmoid * (1 + wide * (1 - sigmoid))).to(torch.promote_types(grad.dtype, x.dtype))
+
+
+def _one_by_one(op: OpOverload) -> Callable[..., Any]:
+    def rule(*arguments: Any) -> tuple[Tensor, ...]:
+        calls = single_calls(op, dict(zip(parameters(op), arguments, strict=True)))
+        results = tuple(single(*args, **kwargs) for single, args, kwargs in calls)
+        return results if op._schema.returns else ()
+
+    return rule
+
+
+for _op, (_single, _) in foreach_operators().items():
+    rewrites(_op, f"one {_single} for each tensor")(_one_by_one(_op))

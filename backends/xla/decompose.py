@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from difftest.aten import bind, flatten, written
+from difftest.aten.foreach import single_calls, single_form
 from difftest.backend import Declined, Program, to_graph
 
 from .decompositions import OURS, SHAPES, Padded, from_torch
@@ -38,6 +39,7 @@ def decompose(
     The operators in `whole` are not decomposed, which gives a graph that only eager can run.
     """
     module = to_graph(program, device)
+    _return_numbers_as_tensors(module)
     layouts = [Layout.of(tensor) for tensor in inputs]
     tracer = _Tracer(whole)
     try:
@@ -53,6 +55,22 @@ def decompose(
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise Declined(f"difftest could not decompose {tracer.current or 'the program'} for XLA: {cause}") from error
+
+
+def _return_numbers_as_tensors(module: fx.GraphModule) -> None:
+    """A number that no call reads can stay on the device, in the dtype that Python would hold it in."""
+    for node in module.graph.find_nodes(op="call_function", target=aten._local_scalar_dense.default):
+        if all(user.op == "output" for user in node.users):
+            node.target = _as_number
+            module.recompile()
+
+
+def _as_number(x: Tensor) -> Tensor:
+    inexact = x.is_floating_point() or x.is_complex()
+    dtype = (
+        x.dtype if x.dtype == torch.bool else torch.promote_types(x.dtype, torch.float64 if inexact else torch.int64)
+    )
+    return x[(0,) * x.ndim].to(dtype, copy=True)
 
 
 class _Tracer(TorchDispatchMode):
@@ -100,6 +118,9 @@ class _Tracer(TorchDispatchMode):
         self._only_views &= op.is_view or op is aten._unsafe_view.default
         if op in self._whole:
             return self._record(op, args, kwargs)
+        if single_form(op):
+            results = [self._call(*call) for call in single_calls(op, bind(op, args, kwargs))]
+            return results if op._schema.returns else None
         if op in OURS:
             given = bind(op, args, kwargs)
             with self:

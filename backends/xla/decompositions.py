@@ -28,7 +28,7 @@ _MORE = """
 # These decompositions round to f16 at each step, where eager computes in f32 and rounds once.
 _ROUNDED_ONCE = """
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _prelu_kernel_backward _safe_softmax
-    _scaled_dot_product_flash_attention_for_cpu _weight_norm_interface addr affine_grid_generator
+    _weight_norm_interface addr affine_grid_generator
     binary_cross_entropy_with_logits index_add linalg_cross multi_margin_loss multilabel_margin_loss_forward mv
     nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward renorm soft_margin_loss
 """
@@ -86,10 +86,18 @@ def _rnn_gradients(given: dict[str, Any]) -> tuple[Any, ...]:
     return x, hx, cx, [torch.empty_like(weight) for weight in given["weight"]]
 
 
+def _grouped_product(given: dict[str, Any]) -> Tensor:
+    a, b = given["self"], given["mat2"]
+    groups = [len(a if given["offs"] is None else given["offs"])] if a.ndim == b.ndim else []
+    return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=given["out_dtype"] or a.dtype)
+
+
 SHAPES: dict[OpOverload, Callable[[dict[str, Any]], Any]] = {
     # Its meta kernel hands back the weight buffer that it was given, which would pass for a write to it.
     aten._cudnn_rnn.default: lambda given: aten._cudnn_rnn(**given | {"weight_buf": None}),
     aten._cudnn_rnn_backward.default: _rnn_gradients,
+    # Its meta kernel takes only bf16.
+    aten._grouped_mm.default: _grouped_product,
 }
 """Fake results, from the arguments by name, for operators that have a rule but no usable meta kernel."""
 

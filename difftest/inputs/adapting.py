@@ -8,17 +8,14 @@ import torch
 
 from difftest.aten import SHORT_NAMES, with_arguments
 from difftest.aten.tables import Arguments, Table
-from difftest.inputs.editing import Editor, Rewrite, recorded, rewrite
+from difftest.inputs.attention import adapt_attention
+from difftest.inputs.editing import Editor, NotRunnable, Rewrite, recorded, rewrite
 from difftest.program import Call, Program, Ref, Symbol
 
 _NARROW = (torch.float16, torch.bfloat16)
 _on_cpu: Table[Rewrite] = Table()
 _on_cuda: Table[Rewrite] = Table()
 _dense: Table[Rewrite] = Table()
-
-
-class NotRunnable(Exception):
-    """difftest asks no backend to run this program. The message is the reason of the `skipped` verdict."""
 
 
 def retype(program: Program, dtype: str, notes: list[str]) -> Program:
@@ -41,7 +38,10 @@ def retype(program: Program, dtype: str, notes: list[str]) -> Program:
 
 
 def adapt(program: Program, device: str, notes: list[str]) -> Program:
+    program = adapt_attention(program, device, notes)
     for call in program.calls:
+        if device == "cpu" and call.op == "aten._fused_rms_norm_backward.default":
+            raise NotRunnable(f"{call.op} needs CUDA: it has no CPU kernel")
         if device == "cpu" and "cudnn_" in call.op:
             raise NotRunnable(f"{call.op} needs CUDA: it has only a cuDNN kernel")
         if call.op == "aten._cudnn_rnn_backward.default" and recorded(call).reserve in [
@@ -101,6 +101,17 @@ def _softmax_on_cuda(call: Call, a: Arguments, editor: Editor) -> str | None:
 @_on_cuda("_softmax_backward_data _log_softmax_backward_data")
 def _softmax_backward_on_cuda(call: Call, a: Arguments, editor: Editor) -> str | None:
     return None if a.input_dtype == Symbol("f16") else _softmax_backward(call, a, editor)
+
+
+@_on_cpu("histc.default")
+def _histc(call: Call, a: Arguments, editor: Editor) -> str | None:
+    dtype = _dtype(editor, a.self)
+    if dtype is None or dtype.is_floating_point:
+        return None
+    values = editor.temporary("aten._to_copy.default", a.self, dtype=Symbol("f64"))
+    counts = editor.temporary(call.op, values, a.bins, a.min, a.max)
+    editor.emit(Call("aten._to_copy.default", (counts,), (("dtype", Symbol(SHORT_NAMES[dtype])),), call.target))
+    return "between casts: only CUDA has a histogram of integers"
 
 
 @_on_cpu("_fft_c2c")

@@ -129,3 +129,18 @@ class Offsets:
         if self.closed:
             values[-1:] = self.count
         return values.view(tuple(shape))
+
+
+@dataclass(frozen=True)
+class Ends:
+    """Where each group ends among `count` items: ascending multiples of `step`, and `count` itself last."""
+
+    count: int
+    step: int = 1
+    strict = True
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+        values = torch.randint(self.count // self.step + 1, (math.prod(shape),), generator=random).sort().values
+        values *= self.step
+        values[-1:] = self.count
+        return values.view(tuple(shape))

@@ -10,6 +10,10 @@ from difftest.aten.tables import Arguments, Table
 from difftest.program import Call, Program, Ref, Symbol, Value
 
 
+class NotRunnable(Exception):
+    """difftest asks no backend to run this program. The message is the reason of the `skipped` verdict."""
+
+
 class Editor:
     """Collects the rewritten program. A rule emits the calls that replace one, and returns a note that says why."""
 

@@ -96,3 +96,17 @@ def _nll_loss(a: Arguments) -> Saved:
 @saved_rules("_embedding_bag_per_sample_weights_backward")
 def _embedding_bag(a: Arguments) -> Saved:
     return {"offset2bag": torch.searchsorted(a.offsets.contiguous(), torch.arange(len(a.indices)), right=True) - 1}
+
+
+@saved_rules("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention(a: Arguments) -> Saved:
+    mask = None if a.attn_mask is None else _wide(a.attn_mask)
+    out, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(
+        _wide(a.query), _wide(a.key), _wide(a.value), 0.0, a.is_causal, attn_mask=mask, scale=a.scale
+    )
+    return {"out": out, "logsumexp": logsumexp}
+
+
+@saved_rules("_fused_rms_norm_backward")
+def _rms_norm(a: Arguments) -> Saved:
+    return {"rstd": aten._fused_rms_norm(_wide(a.input), a.normalized_shape, None, 1e-5)[1]}

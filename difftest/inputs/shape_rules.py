@@ -43,7 +43,7 @@ def _position(position: int | None, old: int, new: int) -> int | None:
 @shape_rules(
     "sum mean prod amax amin max.dim min.dim max.default min.default argmax argmin any all var std var_mean std_mean "
     "norm linalg_vector_norm logsumexp cumsum cumprod sort topk _fft_c2c "
-    "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"
+    "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"
 )
 def _reduction(a: Arguments, s: Sizer) -> Plan:
     dims = getattr(a, "dim", None)
@@ -67,6 +67,38 @@ def _matmul(a: Arguments, s: Sizer) -> Plan:
     for name, tensor in bias:
         full = [*batch, m, n][len(batch) + 2 - tensor.dim() :]
         plan[name] = [1 if old == 1 else new for old, new in zip(tensor.shape, full, strict=True)]
+    return plan
+
+
+@shape_rules("_grouped_mm")
+def _grouped_mm(a: Arguments, s: Sizer) -> Plan:
+    """Strides must stay multiples of 16 bytes, which sizes of at least one vector do."""
+    m, n = s(a.self.shape[-2], "m", least=16), s(a.mat2.shape[-1], "n", least=16)
+    k = s(a.self.shape[-1], "k", least=16, reduced=True)
+    groups = [s(len(a.self if a.offs is None else a.offs), "groups", least=4)]
+    return {"self": [*groups, m, k][-a.self.dim() :], "mat2": [*groups, k, n][-a.mat2.dim() :], "offs": groups}
+
+
+@shape_rules(
+    " ".join(
+        f"_scaled_dot_product_{kernel}{suffix}"
+        for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+        for suffix in ("", "_backward")
+    )
+)
+def _attention(a: Arguments, s: Sizer) -> Plan:
+    """The head size stays, and so does the number of query heads for each key head."""
+    batch, heads = s(a.query.shape[0], "batch"), s(a.key.shape[1], "heads", least=2)
+    queries, keys = (s(t.shape[2], "length", least=16, reduced=True) for t in (a.query, a.key))
+    rows = [batch, heads * (a.query.shape[1] // a.key.shape[1]), queries]
+    plan: Plan = {"max_q": queries, "max_k": keys}
+    for name, tensor in _tensors(a).items():
+        if name in ("attn_mask", "attn_bias"):
+            full = [*rows, keys][-tensor.dim() :]
+            plan[name] = [1 if old == 1 else new for old, new in zip(tensor.shape, full, strict=True)]
+        elif tensor.dim() > 2:
+            lead = [batch, heads, keys] if name in ("key", "value") else rows
+            plan[name] = [*lead, *(_pinned(s, size) for size in tensor.shape[3:])]
     return plan
 
 
@@ -105,7 +137,7 @@ def _batch_norm(a: Arguments, s: Sizer) -> Plan:
     return {name: shape if t.dim() > 1 else [t.numel() and channels] for name, t in _tensors(a).items()}
 
 
-@shape_rules("native_layer_norm native_layer_norm_backward")
+@shape_rules("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
 def _layer_norm(a: Arguments, s: Sizer) -> Plan:
     rows = [s(size) for size in a.input.shape[: a.input.dim() - len(a.normalized_shape)]]
     row = [s(size, "row", reduced=True) for size in a.normalized_shape]

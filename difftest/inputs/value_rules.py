@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
-from difftest.aten.tables import Arguments, Table
-from difftest.inputs.domains import Between, Distinct, Domain, Indices, Offsets, Ordinary, is_inexact
+from difftest.aten.foreach import foreach_operators, single_calls
+from difftest.aten.tables import Arguments, Table, named
+from difftest.inputs.domains import Between, Distinct, Domain, Ends, Indices, Offsets, Ordinary, is_inexact
 
 Domains = dict[str, Any]
 value_rules: Table[Callable[[Arguments], Domains]] = Table()
@@ -19,6 +21,7 @@ value_rules: Table[Callable[[Arguments], Domains]] = Table()
 _POSITIVE = Between(0.05, 4)
 _PROBABILITY = Between(0.02, 0.98, strict=True)
 _WIDE = Ordinary(spread=4)
+_MASKED = Ordinary(landmarks=(-math.inf,))
 
 _FIXED: dict[str, Domains] = {
     "log log2 log10 log1p sqrt rsqrt lgamma digamma": {"self": _POSITIVE},
@@ -27,6 +30,11 @@ _FIXED: dict[str, Domains] = {
     "logit": {"self": Between(0.02, 0.98)},
     "xlogy": {"other": _POSITIVE},
     "reciprocal": {"self": Between(0.25, 4, signed=True)},
+    "addcdiv": {"tensor2": Between(0.25, 4, signed=True)},
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward": {
+        "attn_mask": _MASKED
+    },
+    "_safe_softmax": {"self": _MASKED},
     "prod cumprod": {"self": Between(0.9, 1.1, signed=True)},
     "round floor ceil trunc frac": {"self": _WIDE},
     "hardsigmoid hardswish hardsigmoid_backward hardswish_backward": {"self": _WIDE},
@@ -164,3 +172,38 @@ def _nll_loss(a: Arguments) -> Domains:
 @value_rules("_sparse_coo_tensor_with_dims_and_tensors")
 def _sparse(a: Arguments) -> Domains:
     return {"indices": Indices(min(a.size[: a.sparse_dim], default=1))}
+
+
+@value_rules("histc")
+def _histogram(a: Arguments) -> Domains:
+    return {} if a.min == a.max else {"self": _around(a.min, a.max)}
+
+
+@value_rules("_grouped_mm")
+def _grouped_mm(a: Arguments) -> Domains:
+    """The groups divide a dimension of each 2-d operand. Where it is the innermost, CUDA needs them aligned."""
+    divided = [(a.self, -1 if a.mat2.dim() == 2 else 0), (a.mat2, 0 if a.self.dim() == 2 else -1)]
+    divided = [(tensor, dim) for tensor, dim in divided if tensor.dim() == 2]
+    if not divided:
+        return {}
+    step = max(16 // tensor.element_size() if tensor.stride(dim) == 1 else 1 for tensor, dim in divided)
+    return {"offs": Ends(divided[0][0].shape[divided[0][1]], step)}
+
+
+def _for_each(op: OpOverload, names: dict[str, str]) -> Callable[[Arguments], Domains]:
+    """Each position in the lists follows the rule of the operator for one tensor."""
+
+    def rule(a: Arguments) -> Domains:
+        calls = single_calls(op, vars(a))
+        found = [each(named(*call)) if (each := value_rules.get(call[0])) else {} for call in calls]
+        return {
+            ours: [domains[theirs] for domains in found] if isinstance(vars(a)[ours], list) else found[0][theirs]
+            for ours, theirs in names.items()
+            if found and all(theirs in domains for domains in found)
+        }
+
+    return rule
+
+
+for _op, (_single, _names) in foreach_operators().items():
+    value_rules(str(_op).removeprefix("aten."))(_for_each(_op, _names))

@@ -20,7 +20,7 @@ from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import base_name
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import storage_of
-from difftest.oracle import elementwise, interpolation, opaque, sums
+from difftest.oracle import attention, elementwise, experts, interpolation, opaque, sums  # noqa: F401 (formulas)
 from difftest.oracle.arithmetic import Precision
 from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plus
 from difftest.oracle.formulas import FORMULAS
@@ -36,7 +36,7 @@ def only_relabels(op: OpOverload) -> bool:
 
 
 def _rule(op: OpOverload) -> Rule | None:
-    return sums.RULES.get(op) or interpolation.RULES.get(op) or elementwise.rule_for(op)
+    return sums.RULES.get(op) or interpolation.RULES.get(op) or experts.RULES.get(op) or elementwise.rule_for(op)
 
 
 def _functional(op: OpOverload) -> OpOverload | None:

@@ -1,7 +1,7 @@
 """Number formats, and the ways in which a backend may compute. All of the oracle's constants for rounding are here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import torch
@@ -39,10 +39,18 @@ class Precision:
     longest_run: float
     """The most terms that a sum adds up one after another."""
     careless: bool
+    stored_unit: float = 0.0
+    stored_smallest: float = 0.0
+    """The relative and absolute error of rounding to the call's own dtype."""
 
 
 def precision(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     """For a call whose narrowest floating dtype is `dtype`."""
+    stored = torch.finfo(dtype)
+    return replace(_working(arithmetic, dtype), stored_unit=stored.eps / 2, stored_smallest=stored.tiny * stored.eps)
+
+
+def _working(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     stored = torch.finfo(dtype)
     wide = torch.finfo(torch.promote_types(dtype, torch.float32))
     # In f64 the reference rounds as much as the backend does.

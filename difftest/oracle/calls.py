@@ -16,6 +16,9 @@ from difftest.oracle.arithmetic import Precision, all_finite
 from difftest.oracle.elementwise import is_elementwise
 from difftest.oracle.errors import NOT_FINITE, OPEN, plus, rounding
 
+# The reference takes the values of these from their formulas.
+_NO_F64_KERNEL = ("_grouped_mm",)
+
 
 def bounded_call(
     analysis: Analysis, op: OpOverload, args: list[Any], kwargs: dict[str, Any]
@@ -31,7 +34,8 @@ def bounded_call(
     except Exception:
         op(*args, **kwargs)  # an invalid call raises here, in the kernel's own words
         modelled = analysis.apply_opaque(op, trial_args, trial_kwargs)
-    result = op(*args, **kwargs) if analysis.rewritten or targets else modelled
+    has_kernel = base_name(op) not in _NO_F64_KERNEL
+    result = op(*args, **kwargs) if has_kernel and (analysis.rewritten or targets) else modelled
     operands = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(list(arguments.values()))}
     pairs = [(target, copies[id(target)]) for target in targets] + [
         (real, model)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from difftest.aten import execute, written
+from difftest.aten.foreach import unrolled
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import base_name
 from difftest.inputs.editing import recorded
@@ -69,6 +70,7 @@ def reference(
     arithmetic: Arithmetic = Arithmetic.SOUND,
 ) -> Reference:
     """`dtypes` are those of eager's outputs, if it gave any. Raises whatever the operators raise."""
+    program = unrolled(program)
     device, shapes = torch.device(device), _shapes(program)
     named = dict(zip(program.outputs, dtypes, strict=False))
     size = elements(program, shapes)

@@ -27,7 +27,11 @@ from difftest.oracle.positions import distribution, positions, unsure
 from difftest.oracle.widening import as_recorded, widen
 from difftest.program import Program
 
-_STATISTICS = (*latitude.STATISTICS.ops.split(), "var", "std", "var_mean", "std_mean", "_softmax", "_log_softmax")
+_STATISTICS = (
+    *latitude.STATISTICS.ops.split(),
+    *("var", "std", "var_mean", "std_mean", "_softmax", "_log_softmax", "_safe_softmax", "_fused_rms_norm"),
+    *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"),
+)
 
 
 @contextmanager

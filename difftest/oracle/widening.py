@@ -31,7 +31,7 @@ def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | N
     name, arguments = base_name(op), bind(op, *call)
     if pinned := _pinned(name, arguments, dtype_of):
         call = list((arguments | pinned).values()), {}
-    rounded = _in_common_dtype(call, dtype_of, result) if is_elementwise(op) else None
+    rounded = _in_common_dtype(name, call, dtype_of, result) if is_elementwise(op) else None
     if rounded is None:
         return call, None
     # Comparing with a number must round it, or eq(x, 0.1) would never hold. Elsewhere a kernel may skip the cast.
@@ -54,13 +54,15 @@ def _pinned(name: str, a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
     """Arguments whose meaning depends on the dtype."""
     if a.get("half_to_float"):
         return {"half_to_float": False}
+    if name in ("rms_norm", "_fused_rms_norm") and a["eps"] is None:
+        return {"eps": torch.finfo(torch.promote_types(dtype_of(a["input"]), torch.float32)).eps}
     if name == "nan_to_num" and is_inexact(a["self"].dtype):
         top = torch.finfo(dtype_of(a["self"])).max
         return {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if a[key] is None}
     return {}
 
 
-def _in_common_dtype(call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> Call | None:
+def _in_common_dtype(name: str, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> Call | None:
     """The arguments rounded to the dtype in which an elementwise call computes, if that changes any."""
     numbers = [value for value in call[0] if isinstance(value, Tensor | int | float)]
     stand_ins = [torch.empty([1] * min(v.dim(), 1), dtype=dtype_of(v)) if isinstance(v, Tensor) else v for v in numbers]
@@ -80,6 +82,9 @@ def _in_common_dtype(call: Call, dtype_of: DTypeOf, result: torch.dtype | None) 
                 changed, value = True, narrow
         elif type(value) in (int, float):
             number = torch.tensor(float(value)).to(common).item()
+            if name in ("mul", "div") and not abs(number - value) <= torch.finfo(common).eps * abs(value):
+                # On every device eager keeps a factor in f32, so one that 16 bits cannot hold is not lost.
+                number = torch.tensor(float(value)).to(torch.promote_types(common, torch.float32)).item()
             if number != value and value == value:
                 changed, value = True, number
         return value

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from difftest.aten import bind, flatten
+from difftest.aten.foreach import foreach_operators
 from difftest.backend import Declined
 from difftest_backends.ort.rules import RULES, rewrites
 
@@ -86,7 +87,15 @@ def index_puts():
     yield rand(5, 3), [None, torch.tensor([2, 0])], rand(5, 1), False, False
 
 
+def attentions(**options):
+    for heads, keys, causal in itertools.product([1, 2, 4], [3, 7], [False, True]):
+        operands = rand(2, 4, 5, 8), rand(2, heads, keys, 8), rand(2, heads, keys, 8)
+        saved = aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, causal, **options)
+        yield rand(2, 4, 5, 8), *operands, *saved, 0.0, causal
+
+
 SAMPLES = {
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attentions,
     aten.convolution_backward.default: convolutions,
     aten.avg_pool2d_backward.default: average_pools,
     aten.max_pool2d_with_indices_backward.default: max_pools,
@@ -113,11 +122,11 @@ def results(op, args, dtype=torch.float64):
     """Pairs of the rule's result in `dtype` and eager's in float64, but for those masked off."""
     ours = flatten(RULES[op].function(*bind(op, converted(args, dtype), {}).values()))
     eagers = flatten(op(*converted(args, torch.float64)))
-    wanted = args[-1] if len(eagers) > 1 else [True]
+    wanted = args[-1] if len(eagers) > 1 and isinstance(args[-1], list) else [True] * len(eagers)
     return [(a, b) for a, b, keep in zip(ours, eagers, wanted, strict=True) if keep]
 
 
-@pytest.mark.parametrize("op", RULES, ids=str)
+@pytest.mark.parametrize("op", SAMPLES, ids=str)
 def test_rule_equals_eager(op):
     for args in SAMPLES[op]():
         for ours, eager in results(op, args):
@@ -125,7 +134,7 @@ def test_rule_equals_eager(op):
 
 
 @pytest.mark.parametrize("special", [math.nan, math.inf])
-@pytest.mark.parametrize("op", RULES, ids=str)
+@pytest.mark.parametrize("op", SAMPLES, ids=str)
 def test_a_special_value_reaches_only_what_it_reaches_in_eager(op, special):
     for args in SAMPLES[op]():
         if args[0].numel():
@@ -135,7 +144,7 @@ def test_a_special_value_reaches_only_what_it_reaches_in_eager(op, special):
 
 
 # A convolution stays in the program's dtype, and how it accumulates is the runtime's business.
-@pytest.mark.parametrize("op", [op for op in RULES if op != aten.convolution_backward.default], ids=str)
+@pytest.mark.parametrize("op", [op for op in SAMPLES if op != aten.convolution_backward.default], ids=str)
 def test_half_precision_is_rounded_once(op):
     for args in SAMPLES[op]():
         if op == aten._index_put_impl_.default and args[3]:
@@ -143,6 +152,26 @@ def test_half_precision_is_rounded_once(op):
         for ours, eager in results(op, converted(args, torch.float16), torch.float16):
             assert ours.dtype == torch.float16
             torch.testing.assert_close(ours.double(), eager, rtol=2**-11, atol=1e-5, equal_nan=True)
+
+
+def test_every_rule_has_samples():
+    assert RULES.keys() == SAMPLES.keys() | foreach_operators().keys()
+
+
+def test_attention_with_a_mask_and_a_scale():
+    op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    options = {"attn_mask": rand(2, 1, 5, 1).index_fill(2, torch.tensor(1), -math.inf), "scale": 0.3}
+    for args in attentions(**options):
+        ours = RULES[op].function(*bind(op, args, options).values())
+        torch.testing.assert_close(ours, op(*args, **options), rtol=1e-12, atol=1e-12)
+
+
+def test_foreach_returns_and_writes_what_eager_does():
+    ours, divisors = [rand(3), rand(2, 2)], [rand(3), rand(2, 2)]
+    eager = aten._foreach_div.List(ours, divisors)
+    torch.testing.assert_close(RULES[aten._foreach_div.List].function(ours, divisors), eager)
+    RULES[aten._foreach_div_.List].function(ours, divisors)
+    torch.testing.assert_close(ours, eager)
 
 
 def test_the_gradient_of_a_bias_is_summed_in_float32():

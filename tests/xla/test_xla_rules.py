@@ -17,7 +17,20 @@ from difftest_backends.xla.rules.registry import lowers
 
 INTS = "T([4], i64, values=[7, -7, 0, 4611686018427387905])"
 BAGS = "T([5, 3], f64), T([6], i64, values=[0, 4, 2, 2, 1, 3]), T([4], i64, values=[0, 2, 2, 5])"
+ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"
+QUERY, KEYS = "T([2, 4, 3, 5], f64)", "T([2, 2, 6, 5], f64), T([2, 2, 6, 5], f64)"
+MASKS = ["True", "False, scale=0.3, attn_mask=T([2, 1, 3, 6], f64)", "True, attn_mask=T([3, 1], f64, values=[0, -inf])"]
+PAIR = "[T([3], f64), T([2, 2], f64)]"
 CALLS = [
+    *(f"{ATTENTION}.default({QUERY}, {KEYS}, 0.0, {mask})" for mask in MASKS),
+    *(f"{ATTENTION}_backward.default({QUERY}, {QUERY}, {KEYS}, {QUERY}, T([2, 4, 3], f64), 0.0, {m})" for m in MASKS),
+    # Eager has no f64 kernel for these.
+    "aten._grouped_mm.default(T([9, 4], f32), T([3, 4, 8], f32), T([3], i32, values=[2, 2, 9]))",
+    "aten._grouped_mm.default(T([3, 5, 4], f32), T([4, 8], f32), T([3], i32, values=[4, 4, 8]))",
+    "aten._grouped_mm.default(T([5, 12], f32), T([12, 4], f32), T([3], i32, values=[4, 4, 12]))",
+    "aten._grouped_mm.default(T([2, 5, 4], f32), T([2, 4, 8], f32))",
+    "aten.histc.default(T([8], f64, values=[0.0, 1.0, 3.0, 2.99, nan, inf, -0.1, 1.5]), 3, 0, 3)",
+    f"aten._foreach_addcdiv.ScalarList({PAIR}, {PAIR}, {PAIR}, [0.5, -2.0])",
     *(f"aten.bitwise_{name}.Scalar({INTS}, 5)" for name in ("and", "or", "xor")),
     *(f"aten.bitwise_{name}.Scalar_Tensor(5, {INTS})" for name in ("and", "or", "xor")),
     f"aten.bitwise_left_shift.Tensor_Scalar({INTS}, 3)",
@@ -168,9 +181,11 @@ def test_cudnn_rnn_agrees_with_the_cpu_layer(xla, mode, kind):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-12)
 
 
-def test_reading_a_number_is_declined(xla):
-    program = one_call("aten._local_scalar_dense.default(T([], f64))")
-    assert isinstance(execute(program, draw(program), "cpu")["r"], float)
+def test_a_number_can_be_returned_but_not_computed_with(xla):
+    program = one_call("aten._local_scalar_dense.default(T([1], bf16))")
+    (number,) = run(xla, program, draw(program))
+    assert (number.dtype, number.tolist()) == (torch.float64, execute(program, draw(program), "cpu")["r"])
+    program = parse_program("x = T([], f64)\nn = aten._local_scalar_dense(x)\nr = aten.mul.Scalar(x, n)\nreturn r")
     with pytest.raises(Declined, match="Python number"):
         xla.compile(program, draw(program))
 

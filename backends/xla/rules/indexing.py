@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .registry import Inexpressible, Operand, Site, along, axis, cast, lowers, wide
+from .registry import Inexpressible, Operand, Site, along, axis, cast, is_float, lowers, wide
 
 
 def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
@@ -195,3 +195,15 @@ def nll_loss_backward(
     grad = grad / wide(total).reshape(()) if reduction == 1 else grad
     grad = grad if weight is None else grad * wide(weight)[target]
     return jnp.where((along(jnp.arange(x.shape[dim]), dim, x.ndim) == target) & (target != ignored), -grad, 0)
+
+
+@lowers("histc")
+def histc(site: Site, x: Array, bins: int, low: Any, high: Any) -> Array:
+    if x.size == 0:
+        return jnp.zeros(bins, jnp.int64)
+    x = wide(x).ravel() if is_float(x.dtype) else x.ravel().astype(jnp.float64)
+    if low == high:
+        low, high = jnp.min(x), jnp.max(x)
+        low, high = low - (low == high), high + (low == high)
+    place = jnp.minimum(((x - low) * bins / (high - low)).astype(jnp.int64), bins - 1)
+    return jnp.zeros(bins, jnp.int64).at[jnp.where((x >= low) & (x <= high), place, bins)].add(1, mode="drop")

@@ -26,6 +26,25 @@ def addmm(site: Site, bias: Array, a: Array, b: Array, beta: Scalar, alpha: Scal
     return product + (site.operand(bias) if beta == 1 else site.unrounded(beta) * site.operand(bias))
 
 
+@lowers("_grouped_mm")
+def grouped_mm(site: Site, a: Array, b: Array, ends: Array | None, bias: Array | None, *_: object) -> Array:
+    """Each group's product is taken whole and then selected from, so that a NaN stays in its group."""
+    if bias is not None:
+        raise Inexpressible("a bias")
+    if ends is None:
+        return matmul(site, a, b)
+
+    def groups(count: int) -> Array:
+        return jnp.sum(jnp.arange(count)[:, None] >= ends, 1)
+
+    each = jnp.arange(len(ends))[:, None, None]
+    if a.ndim == b.ndim:
+        inner = groups(a.shape[1])
+        return matmul(site, jnp.where(inner == each, a, 0), jnp.where(inner[:, None] == each, b, 0))
+    owners = groups(a.shape[0])[:, None] if a.ndim == 2 else groups(b.shape[1])
+    return jnp.sum(jnp.where(owners == each, matmul(site, a, b), 0), 0)
+
+
 def _convolve(
     x: Array, weight: Array, stride: Ints, padding: Ints, dilation: Ints, transposed: bool, extra: Ints, groups: int
 ) -> Array:

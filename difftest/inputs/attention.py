@@ -1,0 +1,87 @@
+"""Fused attention across devices. Each device has operators of its own for the same computation."""
+
+from dataclasses import replace
+
+from difftest.aten.tables import Arguments, Table
+from difftest.inputs.editing import Editor, NotRunnable, Rewrite, rewrite
+from difftest.program import Call, Program, Ref, TensorSpec, Value
+
+_FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
+_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
+_CUDA = [f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")]
+_on_cpu: Table[Rewrite] = Table()
+
+
+def adapt_attention(program: Program, device: str, notes: list[str]) -> Program:
+    if device != "cpu":
+        for call in program.calls:
+            if call.op in (_FORWARD, _BACKWARD):
+                raise NotRunnable(f"{call.op} needs the CPU: capture the model on CUDA to get CUDA's attention calls")
+        return program
+    adapted = rewrite(program, _on_cpu, notes)
+    # What only CUDA's kernels make or take, such as the state of their generator, goes with them.
+    lost = _made(program) - _made(adapted)
+    if lost & _read(adapted):
+        raise NotRunnable("the program needs CUDA: it reads a result that only CUDA's attention kernels have")
+    idle = _read(program) - _read(adapted) - set(program.outputs)
+    return replace(
+        adapted,
+        inputs=tuple((name, spec) for name, spec in adapted.inputs if name not in idle),
+        outputs=tuple(name for name in adapted.outputs if name not in lost),
+    )
+
+
+def _made(program: Program) -> set[str]:
+    return {name for call in program.calls for name in call.names}
+
+
+def _read(program: Program) -> set[str]:
+    return {name for call in program.calls for name in call.uses}
+
+
+def _misfit(a: Arguments, editor: Editor) -> str | None:
+    """What the CPU kernel assumes without checking, if the call lacks it."""
+    query, key, value = tensors = [editor.meta(name) for name in (a.query, a.key, a.value)]
+    if any(tensor is None or tensor.dim() != 4 for tensor in tensors):
+        return None
+    if not all(tensor.numel() and (tensor.stride(-1) == 1 or tensor.shape[-1] == 1) for tensor in tensors):
+        return "operands that are not empty, and dense in their last dimension"
+    if key.shape != value.shape or key.shape[::3] != query.shape[::3] or query.shape[1] % key.shape[1]:
+        return "one batch size, one head size, and the same number of query heads for each key head"
+    return None
+
+
+@_on_cpu(" ".join(op.split(".")[1] for op in (_FORWARD, _BACKWARD)))
+def _native(call: Call, a: Arguments, editor: Editor) -> None:
+    if needed := _misfit(a, editor):
+        raise NotRunnable(f"no valid input: the CPU's attention kernel needs {needed}")
+
+
+@_on_cpu(" ".join(name + suffix for name in _CUDA for suffix in ("", "_backward")))
+def _from_cuda(call: Call, a: Arguments, editor: Editor) -> str:
+    query, key = editor.meta(a.query), editor.meta(a.key)
+    if needed := _misfit(a, editor):
+        raise NotRunnable(f"{call.op} needs CUDA: the CPU's attention kernel needs {needed}")
+    if query is None or key is None or query.dim() != 4:
+        raise NotRunnable(f"{call.op} needs CUDA")
+    if "flash" in call.op and a.is_causal and query.shape[2] != key.shape[2]:
+        raise NotRunnable(f"{call.op} needs CUDA: its causal mask is aligned with the last key, not with the first")
+    op, operands, results = _FORWARD, [a.query, a.key, a.value], 2
+    if hasattr(a, "logsumexp"):
+        grad = a.grad_out if hasattr(a, "grad_out") else a.grad_out_
+        op, operands, results = _BACKWARD, [grad, *operands, a.out, _unpadded(a.logsumexp, query.shape[:3], editor)], 3
+    options = (("attn_mask", getattr(a, "attn_bias", None)), ("scale", a.scale))
+    target = call.target[:results] if isinstance(call.target, tuple) else call.target
+    editor.emit(Call(op, (*operands, 0.0, a.is_causal), options, target))
+    return "the CPU's attention kernel in place of CUDA's" + (
+        ", without dropout, which it lacks" if a.dropout_p else ""
+    )
+
+
+def _unpadded(logsumexp: Ref, shape: tuple[int, ...], editor: Editor) -> Value:
+    """One number for each query. CUDA's kernels pad the rows, or add a dimension."""
+    specs = dict(editor.program.inputs)
+    if logsumexp.name in specs:
+        specs[logsumexp.name] = TensorSpec(tuple(shape), specs[logsumexp.name].dtype)
+        editor.program = replace(editor.program, inputs=tuple(specs.items()))
+    return logsumexp
