@@ -1,7 +1,17 @@
 """The public names for checking programs from a test suite. See docs/api.md. Importing this does not import torch."""
 
 from difftest.api.checker import Checker, Divergence, KnownIssueWarning, NothingCompared
+from difftest.capture import Capture, capture
 from difftest.errors import UsageError
 from difftest.store import Result
 
-__all__ = ["Checker", "Divergence", "KnownIssueWarning", "NothingCompared", "Result", "UsageError"]
+__all__ = [
+    "Capture",
+    "Checker",
+    "Divergence",
+    "KnownIssueWarning",
+    "NothingCompared",
+    "Result",
+    "UsageError",
+    "capture",
+]

@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from difftest import __version__
+from difftest.cli import fuzz
+from difftest.cli.capture import capture
 from difftest.cli.compare import compare
 from difftest.cli.doctor import doctor
 from difftest.cli.report import report
@@ -26,6 +28,9 @@ app = typer.Typer(
 )
 for command in (run, traces, report, triage, compare, doctor):
     app.command()(command)
+# Whatever follows the script's name is the script's own.
+app.command(context_settings={"allow_interspersed_args": False})(capture)
+app.command("fuzz", help=fuzz.HELP)(run)
 
 
 def _show_version(asked: bool) -> None:

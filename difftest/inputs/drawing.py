@@ -12,6 +12,7 @@ from torch import Tensor
 from difftest.aten import TORCH_DTYPES, flatten
 from difftest.aten.shapes import Shapes, Step
 from difftest.aten.tables import Arguments, base_name
+from difftest.inputs.adapting import NotRunnable
 from difftest.inputs.domains import Domain, Ordinary
 from difftest.inputs.editing import recorded
 from difftest.inputs.profiles import THEMES, Draw, Slot
@@ -19,6 +20,8 @@ from difftest.inputs.saved_rules import saved_rules
 from difftest.inputs.tensors import allocate, chunks, distinct, fill
 from difftest.inputs.value_rules import value_rules
 from difftest.program import Program, Ref, TensorSpec, format_program
+from difftest.sources.entries import Unreadable
+from difftest.sources.values import read_values
 
 # Besides views, these pass their first argument's values on, so a domain for their result holds for that argument.
 _PASSES_VALUES = ("clone", "_to_copy", "_unsafe_view", "repeat", "flip", "roll", "cat", "stack")
@@ -93,7 +96,7 @@ def _draw(program: Program, seed: int, which: Draw, given: Mapping[str, Tensor])
         tensor = tensors[name] = allocate(spec)
         if spec.numel == 0:
             continue
-        if name in given or spec.values is not None:
+        if name in given or not spec.is_drawn:
             fill(tensor, given[name] if name in given else _written_out(spec))
             continue
         key = hashlib.sha256(f"{seed} {position} {spec.shape} {which.theme}".encode()).digest()
@@ -106,14 +109,25 @@ def _draw(program: Program, seed: int, which: Draw, given: Mapping[str, Tensor])
             if not domain.strict and which.only in (None, name):
                 values = THEMES[which.theme](values, slot)
             fill(whole[index], values)
-    free = {name: spec for name, spec in program.inputs if spec.values is None and name not in given}
+    free = {name: spec for name, spec in program.inputs if spec.is_drawn and name not in given}
     computed = {name for step in plan.steps for name in _fill_saved(free, step, tensors)}
     return list(tensors.values()), computed
 
 
+def stored_values(spec: TensorSpec) -> tuple[str, bytes]:
+    """The dtype and bytes of an input's `data`. Raises `NotRunnable` if its file is gone or has changed."""
+    try:
+        return read_values(spec)
+    except Unreadable as error:
+        raise NotRunnable(str(error)) from None
+
+
 def _written_out(spec: TensorSpec) -> Tensor:
-    assert spec.values is not None
     dtype = TORCH_DTYPES[spec.dtype]
+    if spec.data is not None:
+        kept_as, content = stored_values(spec)
+        return torch.frombuffer(bytearray(content), dtype=TORCH_DTYPES[kept_as]).to(dtype).view(spec.shape)
+    assert spec.values is not None
     if dtype.is_floating_point or dtype.is_complex:
         values = torch.tensor(spec.values, dtype=torch.promote_types(dtype, torch.float64))
     else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from difftest.aten.shapes import Shapes
 from difftest.aten.validate import validate_call
 from difftest.inputs.adapting import adapt, densify, retype
+from difftest.inputs.drawing import stored_values
 from difftest.inputs.migrations import migrate
 from difftest.inputs.outputs import name_results
 from difftest.inputs.scaling import BUDGET, elements, scale
@@ -45,6 +46,9 @@ def validate(program: Program) -> None:
 
 def prepare(program: Program, device: str, dtype: str | None = None, budget: int | None = BUDGET) -> Prepared:
     """Raise `NotRunnable` if the device cannot run it. Without a `budget`, the program keeps its size."""
+    for _, spec in program.inputs:
+        if spec.data is not None:
+            stored_values(spec)
     notes: list[str] = []
     program = migrate(program, notes)
     if dtype is not None:

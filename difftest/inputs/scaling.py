@@ -36,7 +36,7 @@ def scale(program: Program, budget: int = BUDGET) -> Program:
     Outer axes shrink before inner ones, and reduced axes last. Written-out values belong to their shapes, so a
     program that has any keeps its size.
     """
-    if any(spec.values is not None for _, spec in program.inputs):
+    if any(not spec.is_drawn for _, spec in program.inputs):
         return program
     if elements(program) < 2 * budget:
         return program

@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-from difftest.program.model import DTYPES, Ref, Symbol, TensorSpec
+from difftest.program.model import DTYPES, Ref, Stored, Symbol, TensorSpec
 
 MAX_LINE = 1_000_000  # characters; the dataset's longest row has about 5,000
 MAX_NESTING = 16
@@ -260,7 +260,7 @@ def _sizes(what: str, value: Any) -> tuple[int, ...]:
 
 
 def _tensor(args: tuple[Any, ...], fields: dict[str, Any]) -> TensorSpec:
-    names = ("shape", "dtype", "stride", "offset", "values")
+    names = ("shape", "dtype", "stride", "offset", "values", "data", "file")
     for key, value in zip(names[:3], args, strict=False):
         _add(fields, key, value)
     if len(args) > 3 or not {"shape", "dtype"} <= fields.keys() <= set(names):
@@ -278,12 +278,23 @@ def _tensor(args: tuple[Any, ...], fields: dict[str, Any]) -> TensorSpec:
     offset = fields.get("offset", 0)
     if type(offset) is not int or offset < 0:
         raise ParseError("a tensor's offset must be an integer, not negative")
-    spec = TensorSpec(shape, dtype.name, stride, offset, fields.get("values"))
+    spec = TensorSpec(shape, dtype.name, stride, offset, fields.get("values"), _stored(fields))
     if spec.nbytes > MAX_TENSOR_BYTES:
         raise ParseError(f"a tensor needs {spec.nbytes:,} bytes; the limit is {MAX_TENSOR_BYTES:,}")
     if spec.values is not None:
         _check_values(spec, spec.values)
     return spec
+
+
+def _stored(fields: dict[str, Any]) -> Stored | None:
+    digest, file = fields.get("data"), fields.get("file")
+    if digest is None and file is None:
+        return None
+    if not isinstance(digest, str) or not re.fullmatch("[0-9a-f]{32}", digest) or not isinstance(file, str | None):
+        raise ParseError("data must be the digest of a stored tensor: 32 hexadecimal digits in quotes")
+    if fields.get("values") is not None:
+        raise ParseError("a tensor has either values or data, not both")
+    return Stored(digest, file)
 
 
 def _check_values(spec: TensorSpec, values: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 
@@ -57,14 +57,27 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, slots=True)
+class Stored:
+    """Values that a safetensors file holds under their digest. Where the file lies is no part of a case's id."""
+
+    digest: str
+    file: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class TensorSpec:
-    """An input. `stride` is None for row-major order, and `values` is None where difftest draws them."""
+    """An input. `stride` is None for row-major order. Without `values` or `data`, difftest draws the values."""
 
     shape: tuple[int, ...]
     dtype: str
     stride: tuple[int, ...] | None = None
     offset: int = 0
     values: tuple[Scalar, ...] | None = None
+    data: Stored | None = None
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.values is None and self.data is None
 
     @property
     def numel(self) -> int:
@@ -121,6 +134,15 @@ class Program:
     calls: tuple[Call, ...]
     outputs: tuple[str, ...]
     name: str | None = None
+
+    def with_data_in(self, file: str | None) -> "Program":
+        """The program with its stored values, if it has any, looked for in that file."""
+        if all(spec.data is None for _, spec in self.inputs):
+            return self
+        inputs = [
+            (name, replace(spec, data=spec.data and Stored(spec.data.digest, file))) for name, spec in self.inputs
+        ]
+        return replace(self, inputs=tuple(inputs))
 
     def fresh_name(self, stem: str) -> str:
         """A name that the program does not bind yet."""

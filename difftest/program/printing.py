@@ -19,6 +19,8 @@ def format_value(value: Any, show: Callable[[str], str] = str) -> str:
         return str(value.name)
     if kind is TensorSpec:
         text = _layout(value.shape, value.dtype, value.stride, value.offset)
+        if value.data is not None:
+            text += f", data={value.data.digest!r}" + (f", file={value.data.file!r}" if value.data.file else "")
         return f"T({text})" if value.values is None else f"T({text}, values={format_value(value.values)})"
     if kind is complex:
         return f"complex({value.real!r}, {value.imag!r})"
@@ -75,5 +77,5 @@ def format_row(program: Program) -> tuple[str, str] | None:
 def case_id(program: Program) -> str:
     """A hash of what the program does, whatever its names and spacing. Stored runs depend on it: it never changes."""
     numbered: dict[str, str] = {}
-    text = _body(program, lambda name: numbered.setdefault(name, f"v{len(numbered)}"))
+    text = _body(program.with_data_in(None), lambda name: numbered.setdefault(name, f"v{len(numbered)}"))
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]

@@ -13,7 +13,14 @@ class Row(NamedTuple):
     """How often each of the models makes the call; 0 marks a synthetic row."""
 
 
-Entry: TypeAlias = tuple[int, Row | Program | ParseError]
+class Chain(NamedTuple):
+    """A captured program, with how often each model runs it."""
+
+    program: Program
+    models: dict[str, int]
+
+
+Entry: TypeAlias = tuple[int, Row | Program | Chain | ParseError]
 """A line number, and what is there or what is wrong with it."""
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from difftest.program import parse_programs
 from difftest.program.literals import MAX_LINE, line_too_long
+from difftest.sources.captured import is_captured, with_counts
 from difftest.sources.columns import EXPECTED, role
 from difftest.sources.content import PARQUET_MAGIC, decode, plain_punctuation
 from difftest.sources.delimited import header_delimiter, read_delimited
@@ -23,6 +24,7 @@ def read_entries(data: bytes, model: str | None) -> Iterator[Entry]:
     if data.startswith(PARQUET_MAGIC):
         return read_parquet(data)
     lines = decode(data).split("\n")
+    captured = is_captured(lines)
     head = []
     for line in map(str.strip, lines):
         if line and (not line.startswith(("#", "//")) or header_delimiter(line)):
@@ -40,7 +42,7 @@ def read_entries(data: bytes, model: str | None) -> Iterator[Entry]:
         if is_log_line(line):
             return read_log(lines, model)
         if _STATEMENT.match(line):
-            return _read_programs(lines)
+            return with_counts(_read_programs(lines), lines) if captured else _read_programs(lines)
         if header_delimiter(line):
             return read_delimited(lines)
         if is_viewer_line(line):

@@ -18,10 +18,11 @@ from difftest.sources.entries import Unreadable
 from difftest.sources.formats import read_entries
 from difftest.sources.logs import model_name
 from difftest.sources.merging import Collector
+from difftest.sources.values import ValueFile
 
 _BUNDLED_ENDINGS = (".csv", ".prog")
 _NOT_TRACES = re.compile(
-    r"\..*|~\$.*|__(?:init__\.py|pycache__|MACOSX)|thumbs\.db|desktop\.ini"
+    r"\..*|.*\.safetensors|~\$.*|__(?:init__\.py|pycache__|MACOSX)|thumbs\.db|desktop\.ini"
     r"|(?:readme|licen[cs]e|copying|notice|changelog)(?:\.(?:md|rst|txt))?",
     re.IGNORECASE,
 )
@@ -129,10 +130,12 @@ class _Loader:
         if absolute not in self._seen:
             self._seen.add(absolute)
             with path.open("rb") as stream:
-                self._stream(stream, _printable(label), _printable(model_name(PurePath(absolute), below)))
+                self._stream(
+                    stream, _printable(label), _printable(model_name(PurePath(absolute), below)), ValueFile(path)
+                )
 
-    def _stream(self, stream: IO[bytes], label: str, model: str | None) -> None:
-        if not self.collector.add_entries(label, read_entries(read_bytes(stream), model)):
+    def _stream(self, stream: IO[bytes], label: str, model: str | None, values: ValueFile | None = None) -> None:
+        if not self.collector.add_entries(label, read_entries(read_bytes(stream), model), values):
             raise Unreadable("it holds no rows")
 
 

@@ -17,12 +17,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from difftest.aten import SHORT_NAMES, bind, flatten
-from difftest.program import Call, ParseError, Program, Ref, Symbol, TensorSpec, case_id, format_row
-from difftest.program.literals import CONSTANTS
-from difftest.program.model import dense_strides
+from difftest.aten import bind, flatten
+from difftest.program import ParseError, Program, Ref, TensorSpec, case_id, format_row
 from difftest.program.operators import operator_name
 from difftest.sources.cases import Case
+from difftest.sources.notation import ANY_INTEGER, Inexpressible, obstacle, row_of
 
 MAX_ELEMENTS = 2**16
 MAX_VALUES = 2**12
@@ -35,11 +34,6 @@ _STRUCTURED = re.compile(
     r"|segment_reduce|_fft_c2r|special_|backward"
 )
 _FREE_ANYWAY = re.compile(r"(convolution|pool\dd|pad\dd|upsample.*|select|slice|diagonal|unfold)_backward")
-# Integer arguments are indices, sizes, divisors or exponents unless the operator is known to take any value.
-_ANY_INTEGER = re.compile(
-    r"(add|sub|rsub|mul|neg|abs|sign|sgn|eq|ne|lt|le|gt|ge|maximum|minimum|clamp.*|bitwise_(and|or|xor|not)|logical_.*"
-    r"|sum|prod|cumsum|a?max|a?min|argmax|argmin|any|all|sort|topk|cat|stack|clone|flip|roll|tri[lu]|b?mm|where)_?"
-)
 
 
 @dataclass(frozen=True)
@@ -134,10 +128,6 @@ def record(info: Any, dtype: torch.dtype, seed: int, wanted: Callable[[OpOverloa
     return recorder.calls
 
 
-class _Inexpressible(Exception):
-    """The program notation has no way to write an argument."""
-
-
 class _Recorder(TorchDispatchMode):
     def __init__(self, info: Any, wanted: Callable[[OpOverload], bool]) -> None:
         super().__init__()
@@ -151,7 +141,7 @@ class _Recorder(TorchDispatchMode):
         call = None
         # The other calls of a backward pass are ordinary forward operators, which have OpInfos of their own.
         if _callable(op) and self._wanted(op) and (not self.backward or "backward" in op.name()):
-            with contextlib.suppress(_Inexpressible):
+            with contextlib.suppress(Inexpressible):
                 call = Recorded(*_program(op, args, kwargs), op, self._info)
         result = op(*args, **kwargs)
         if "empty" in op.name():  # later calls must not record whatever the memory held
@@ -173,53 +163,15 @@ def _callable(op: OpOverload) -> bool:
 
 
 def _expressible(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.layout == torch.strided
-        and value.dtype in SHORT_NAMES
-        and value.device.type == "cpu"
-        and not (value.is_nested or value._is_zerotensor())
-    )
+    return isinstance(value, Tensor) and obstacle(value) is None and value.device.type == "cpu"
 
 
 def _program(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, list[Tensor]]:
-    inputs: list[tuple[str, TensorSpec]] = []
-    tensors: list[Tensor] = []
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return tuple(map(convert, value))
-        if isinstance(value, Tensor):
-            inputs.append((f"x{len(inputs)}", _spec(value)))
-            tensors.append(_copy(value, inputs[-1][1]))
-            return Ref(inputs[-1][0])
-        if isinstance(value, torch.device) and value.type == "cpu":
-            return "cpu"
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            if isinstance(symbol := CONSTANTS.get(str(value)), Symbol):
-                return symbol
-        elif value is None or type(value) in (bool, int, float, complex, str):
-            return value
-        raise _Inexpressible
-
-    call = Call(str(op), convert(args), tuple((key, convert(value)) for key, value in kwargs.items()), "r")
-    if "as_strided" in op.name():  # it may reach memory of its input's base that the input's spec does not describe
-        given = bind(op, args, kwargs)
-        offset = inputs[0][1].offset if given["storage_offset"] is None else given["storage_offset"]
-        if TensorSpec(tuple(given["size"]), "f32", tuple(given["stride"]), offset).span > inputs[0][1].span:
-            raise _Inexpressible
-    return Program(tuple(inputs), (call,), ("r",)), tensors
-
-
-def _spec(tensor: Tensor) -> TensorSpec:
-    if not _expressible(tensor) or tensor.is_conj() or tensor.is_neg():
-        raise _Inexpressible
-    shape, stride = tuple(tensor.shape), tuple(tensor.stride())
-    offset = int(tensor.storage_offset()) if tensor.numel() else 0
-    spec = TensorSpec(shape, SHORT_NAMES[tensor.dtype], None if stride == dense_strides(shape) else stride, offset)
-    if max(spec.span, spec.numel) > MAX_ELEMENTS:
-        raise _Inexpressible
-    return spec
+    program, tensors = row_of(op, args, kwargs)
+    specs = [spec for _, spec in program.inputs]
+    if not all(map(_expressible, tensors)) or any(max(spec.span, spec.numel) > MAX_ELEMENTS for spec in specs):
+        raise Inexpressible("a tensor is too large, or not on the CPU")
+    return program, list(map(_copy, tensors, specs))
 
 
 def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
@@ -245,7 +197,7 @@ def _with_values(call: Recorded) -> Program | None:
 def _is_free(call: Recorded, role: str, tensor: Tensor) -> bool:
     name = call.op.overloadpacket.__name__
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        return call.op.is_view or _ANY_INTEGER.fullmatch(name) is not None
+        return call.op.is_view or ANY_INTEGER.fullmatch(name) is not None
     if name in ("_to_copy", "copy_"):
         return False
     if role.startswith("grad") or _FREE_ANYWAY.search(name):

@@ -26,7 +26,7 @@ def select(
         raise UsageError(f"--limit must be at least 1, not {limit}")
     everything = chosen = list(cases)
     if ops:
-        names = _matching("--op", ops, {call.op for case in everything for call in case.program.calls}, _op_spellings)
+        names = _matching("--op", ops, {call.op for case in everything for call in case.program.calls}, op_spellings)
         chosen = [case for case in chosen if any(call.op in names for call in case.program.calls)]
     if models:
         names = _matching("--model", models, {name for case in everything for name in case.models}, _model_spellings)
@@ -42,7 +42,7 @@ def select(
         return most_varied_first(chosen, seed)[:limit]
 
 
-def _op_spellings(op: str) -> list[str]:
+def op_spellings(op: str) -> list[str]:
     _, name, overload = op.split(".")
     return [
         prefix + rest for prefix in ("", "aten.", "aten::", "torch.ops.aten.") for rest in (name, f"{name}.{overload}")

@@ -26,7 +26,7 @@ class Specimen:
 
     @classmethod
     def of(cls, program: Program, inputs: Sequence[Tensor]) -> "Specimen":
-        specs = tuple((name, replace(spec, values=None)) for name, spec in program.inputs)
+        specs = tuple((name, replace(spec, values=None, data=None)) for name, spec in program.inputs)
         return cls(replace(program, inputs=specs, name=None), inputs)
 
     @functools.cached_property

@@ -1,0 +1,97 @@
+"""Giving a captured program the values without which a replay would be invalid."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from difftest.aten import resolve
+from difftest.capture.chains import Wiring, is_view
+from difftest.capture.events import Event, Memory, Use
+from difftest.capture.recorder import MOST_INTEGERS
+from difftest.inputs.drawing import constrained
+from difftest.inputs.scaling import BUDGET
+from difftest.program import DTYPES, Program, Stored, TensorSpec
+from difftest.sources.notation import ANY_INTEGER, Inexpressible
+
+_CASTS = ("_to_copy", "copy_")
+_ALSO_ANY_INTEGER = re.compile(
+    r"_to_copy|copy_|(masked_)?fill_?|zero_|.*_like|new_.*|repeat|constant_pad_nd|_local_scalar_dense|nonzero|equal"
+    r"|isin|_?unique.*|masked_select|log|mean|.*attention.*|native_dropout_backward"
+)
+# A program with values keeps its size, so a larger chain would be slow to replay.
+_LARGEST_WITH_VALUES = 2**21
+
+
+def with_values(program: Program, events: Sequence[Event], wiring: Wiring) -> Program:
+    """Give every input its real values if all were kept; else only those inputs that need them.
+
+    Raises `Inexpressible` if an input needs values that it cannot have.
+    """
+    uses = {name: use for name, (_, use) in wiring.inputs.items()}
+    if all(use.digest for use in uses.values()):
+        return _with(program, {name: _stored(spec, uses[name]) for name, spec in program.inputs})
+    direct, computed = _bounded(events, wiring)
+    views = [view for event in events for view in [*(use.view for use in event.uses), *event.results] if view]
+    size = max(spec.numel for _, spec in views)
+    is_small = size < BUDGET and all(uses[name].integers is not None for name in direct)
+    # The input rules know an operator's indices, and can draw them again when the case is scaled down.
+    if direct and (len(events) == 1 or not is_small):
+        direct -= constrained(program)
+    needed = direct | computed
+    if needed and len(events) > 1 and size > _LARGEST_WITH_VALUES:
+        raise Inexpressible("it is too large to replay without scaling")
+    return _with(program, {name: _inline(spec, uses[name]) for name, spec in program.inputs if name in needed})
+
+
+def _with(program: Program, specs: Mapping[str, TensorSpec]) -> Program:
+    return replace(program, inputs=tuple((name, specs.get(name, spec)) for name, spec in program.inputs))
+
+
+def _stored(spec: TensorSpec, use: Use) -> TensorSpec:
+    return replace(spec, data=Stored(use.digest)) if use.digest and spec.numel else spec
+
+
+def _inline(spec: TensorSpec, use: Use) -> TensorSpec:
+    if not spec.numel:
+        return spec
+    if use.integers is None:
+        raise Inexpressible(f"no input rule covers its integers, and they are more than {MOST_INTEGERS:,}")
+    values = use.integers.tolist()
+    return replace(spec, values=tuple(values[:1] if len(set(values)) == 1 else values))
+
+
+def _bounded(events: Sequence[Event], wiring: Wiring) -> tuple[set[str], set[str]]:
+    """The inputs that become indices, offsets and the like: as they are or through views, and through arithmetic."""
+    # For each value, the inputs that decide its range, and whether it is only a view of them.
+    origins: dict[str, set[tuple[str, bool]]] = {name: {(name, True)} for name in wiring.inputs}
+    found: set[tuple[str, bool]] = set()
+    for event, arguments, results in zip(events, wiring.arguments, wiring.results, strict=True):
+        name = resolve(event.row.calls[0].op).overloadpacket.__name__
+        everything = {origin for argument in arguments for origin in origins[argument]}
+        exact = {
+            origin
+            for argument, use in zip(arguments, event.uses, strict=True)
+            if _is_exact(use.view[1])
+            for origin in origins[argument]
+        }
+        if not (is_view(event) or ANY_INTEGER.fullmatch(name) or _ALSO_ANY_INTEGER.fullmatch(name)):
+            found |= exact
+        for result, view in zip(results, event.results, strict=True):
+            # The indices that topk and its kin find are in range whatever floats they are given.
+            passed = exact if view and _is_exact(view[1]) and name not in _CASTS else everything
+            origins[result] = {(source, same and is_view(event)) for source, same in passed}
+        for memory in {use.view[0] for use in event.uses if use.written}:
+            for alias in _names_of(memory, events, wiring) & origins.keys():
+                origins[alias] = origins[alias] | {(source, False) for source, _ in everything}
+    return {name for name, same in found if same}, {name for name, same in found if not same}
+
+
+def _names_of(memory: Memory, events: Sequence[Event], wiring: Wiring) -> set[str]:
+    names = {name for name, (_, use) in wiring.inputs.items() if use.view[0] is memory}
+    for event, results in zip(events, wiring.results, strict=True):
+        names |= {name for name, view in zip(results, event.results, strict=True) if view and view[0] is memory}
+    return names
+
+
+def _is_exact(spec: TensorSpec) -> bool:
+    return DTYPES[spec.dtype].kind in ("int", "bool")
