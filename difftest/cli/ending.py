@@ -1,5 +1,6 @@
 """How a run ends: known issues, the baseline, the summary, the files and the exit status."""
 
+import shlex
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -14,7 +15,7 @@ from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, say
 from difftest.errors import UsageError
 from difftest.runner.messages import INTERNAL
-from difftest.store import VERDICTS, RunStore, StoredRun, read_run
+from difftest.store import FINDINGS, VERDICTS, RunStore, StoredRun, read_run
 from difftest.store.export import COMPARISON_FILE
 from difftest.triage.compare import compare_runs
 from difftest.triage.gate import compared_nothing, failures
@@ -74,6 +75,8 @@ class Ending:
         problem = self._judge(run, folder)
         print_summary(run)
         say(f"Report: {publish(run, folder)}")
+        if any(result.verdict in FINDINGS and not result.known for result in run.results):
+            say(f"To group, reduce and blame the failures: {shlex.join(['difftest', 'triage', str(folder)])}")
         if run.missing:
             cause = "Interrupted" if interrupted else "The budget ran out"
             say(f"{cause} with {run.missing:,} results to go. To resume:\n  {command}")

@@ -24,7 +24,7 @@ _MOST_OF_A_KIND = 20
 class Display:
     """A progress bar on a terminal, and a line now and then in a pipe. Findings are shown as they arrive."""
 
-    def __init__(self, cases: Mapping[str, CaseRecord], total: int, done: int) -> None:
+    def __init__(self, cases: Mapping[str, CaseRecord], total: int | None, done: int) -> None:
         self._cases, self._total, self._done, self._first = cases, total, done, done
         self._start = self._last_line = time.monotonic()
         self._mutex = threading.Lock()
@@ -59,8 +59,13 @@ class Display:
             now = time.monotonic()
             if not self._live and now - self._last_line > _SECONDS_BETWEEN_LINES:
                 self._last_line = now
-                left = (now - self._start) / (self._done - self._first) * (self._total - self._done)
-                say(f"{self._done:,}/{self._total:,} results, {timedelta(seconds=round(left))} left")
+                say(self._state(now - self._start))
+
+    def _state(self, elapsed: float) -> str:
+        if self._total is None:
+            return f"{self._done:,} results of {len(self._cases):,} programs, in {timedelta(seconds=round(elapsed))}"
+        left = elapsed / (self._done - self._first) * (self._total - self._done)
+        return f"{self._done:,}/{self._total:,} results, {timedelta(seconds=round(left))} left"
 
 
 def print_summary(run: StoredRun) -> None:

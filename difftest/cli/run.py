@@ -1,11 +1,10 @@
-"""`difftest run`."""
+"""`difftest run`, and the options that `difftest fuzz` shares with it."""
 
 import itertools
 import shlex
 import signal
 import sys
 import time
-from collections.abc import Mapping, Sequence
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -13,21 +12,21 @@ from typing import Annotated, Literal
 
 import typer
 
-from difftest.cli import ending, options
+from difftest.cli import ending, fuzz, options
 from difftest.cli import selection as select
-from difftest.cli.progress import Display
-from difftest.cli.terminal import complain, say
-from difftest.runner.identity import identity, record
+from difftest.cli.sweep import Sweep, replay
+from difftest.cli.terminal import Status, complain
+from difftest.cli.triage import triage
 from difftest.runner.pool import Pool, cores
 from difftest.runner.registry import choose_backends
-from difftest.runner.settings import EAGER, PROFILES, BackendSpec, Settings
-from difftest.store import Result, RunStore
-from difftest.triage.known import KnownIssue, label
+from difftest.runner.settings import PROFILES, Settings
+from difftest.store import RunStore
 
 _HOME = Path("reports")
 
 
 def run(
+    context: typer.Context,
     traces: select.TracesOption = None,
     op: select.OpOption = None,
     model: select.ModelOption = None,
@@ -50,7 +49,9 @@ def run(
     seed: select.SeedOption = 0,
     jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Cases to run at once.")] = None,
     threads: Annotated[int | None, typer.Option(metavar="N", min=2, help="CPU threads for each backend.")] = None,
-    timeout: Annotated[str, typer.Option(metavar="SECONDS", help="For one compilation or one call.")] = "300",
+    timeout: Annotated[
+        str | None, typer.Option(metavar="SECONDS", help="For one compilation or one call. Default: 300; fuzzing, 60.")
+    ] = None,
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="Start no case after this long, as in 10m.")
     ] = None,
@@ -69,8 +70,14 @@ def run(
         list[str] | None, typer.Option(metavar="BACKEND.KEY=VALUE", help="A compiler's own setting. Repeatable.")
     ] = None,
     in_process: Annotated[bool, typer.Option("--in-process", help="Use no workers, for a debugger.")] = False,
+    then_triage: Annotated[bool, typer.Option("--triage", help="Afterwards, triage the failures.")] = False,
 ) -> None:
     """Run cases on backends, and write an HTML report."""
+    fuzzing = context.command.name == "fuzz"
+    if fuzzing and budget is None and limit is None:
+        budget = fuzz.BUDGET
+    if timeout is None:
+        timeout = fuzz.TIMEOUT if fuzzing else "300"
     deadline = None if budget is None else time.monotonic() + options.seconds("--budget", budget)
     end = ending.Ending.from_options(fail_on, baseline, known, no_bundled_known, out)
     specs = choose_backends(backends, option or ())
@@ -80,7 +87,7 @@ def run(
         dtype=dtype,
         values=options.choices("--values", values, PROFILES),
         full_size=full_size,
-        timing=not no_timing,
+        timing=not (no_timing or fuzzing),
         threads=threads or min(max(2, cores() // 4), 8),
         timeout=options.seconds("--timeout", timeout),
         cache=not no_cache,
@@ -91,7 +98,8 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with Pool(specs, settings) as pool:
-        chosen = select.choose(traces, op, model, case, limit, seed, skip_invalid, pool.problems)
+        ops, most = (None, None) if fuzzing else (op, limit)
+        chosen = select.choose(traces, ops, model, case, most, seed, skip_invalid, pool.problems)
         for problem in chosen.problems:
             complain(f"left out {problem}")
         pool.start()
@@ -100,8 +108,19 @@ def run(
         folder = out or _new_folder()
         command = shlex.join(["difftest", *sys.argv[1:], *([] if out else ["--out", str(folder)])])
         with closing(RunStore(folder)) as store:
-            interrupted = _work(pool, store, specs, chosen, end.issues, command, jobs, deadline)
-    raise typer.Exit(end.finish(folder, command, interrupted))
+            sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline), False
+            try:
+                if fuzzing:
+                    fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case))
+                else:
+                    replay(sweep, chosen)
+            except KeyboardInterrupt:
+                pool.close()
+                interrupted = True
+    status = end.finish(folder, command, interrupted)
+    if then_triage and status is not Status.INTERRUPTED:
+        triage(folder)
+    raise typer.Exit(status)
 
 
 def _new_folder() -> Path:
@@ -111,45 +130,3 @@ def _new_folder() -> Path:
         if not folder.exists():
             return folder
     raise AssertionError("count does not end")
-
-
-def _work(
-    pool: Pool,
-    store: RunStore,
-    specs: Sequence[BackendSpec],
-    chosen: select.Chosen,
-    issues: Sequence[KnownIssue],
-    command: str,
-    jobs: int | None,
-    deadline: float | None,
-) -> bool:
-    """Run what the store lacks. Returns whether the run was interrupted."""
-    settings, labels = pool.settings, list(pool.hellos)
-    records = {case.id: record(case) for case in chosen.cases}
-    about = {
-        "command": command,
-        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-        "invalid": [str(problem) for problem in chosen.problems],
-    }
-    stored = store.begin(identity(settings, specs, pool.hellos, chosen.cases), about, records.values())
-    done = {result.key for result in stored}
-    slots = list(itertools.product(labels, settings.values))
-    pending = [(case.id, case.program) for case in chosen.cases if any((case.id, *slot) not in done for slot in slots)]
-    hello = pool.hellos[EAGER]
-    versions = {name: greeting.versions for name, greeting in pool.hellos.items()}
-    say(f"{len(records):,} cases on {', '.join(labels)}; {hello.device} ({hello.hardware}); into {store.folder}")
-    if done:
-        say(f"Resuming: {len(done):,} results are there already.")
-    try:
-        with Display(records, len(records) * len(slots), len(done)) as display:
-
-            def sink(results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
-                label(issues, records, results, versions)
-                store.add(results, code)
-                display.add(results)
-
-            pool.run(pending, sink, min(jobs or pool.default_jobs(len(pending)), len(pending)), done, deadline)
-    except KeyboardInterrupt:
-        pool.close()
-        return True
-    return False

@@ -77,7 +77,7 @@ def fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Copy in values of the tensor's shape. Where elements share memory, one of their values wins."""
     target = distinct(tensor)
     values = values[tuple(slice(0, size) for size in target.shape)]
-    if not _overlaps(target):
+    if not overlaps(target):
         target.copy_(values)
         return
     # A parallel copy into overlapping memory would not be repeatable.
@@ -87,7 +87,7 @@ def fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
     storage[last >= 0] = values.flatten()[last[last >= 0]].to(storage.dtype)
 
 
-def _overlaps(tensor: torch.Tensor) -> bool:
+def overlaps(tensor: torch.Tensor) -> bool:
     reach = 0
     for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and step <= reach:

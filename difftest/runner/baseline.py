@@ -1,5 +1,6 @@
 """The eager worker's further duties: planning a case, drawing its inputs and computing its reference."""
 
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from difftest.oracle import Observation, memory_needed, reference, weaknesses
 from difftest.program import Program
 from difftest.runner.failures import poisons_device, summary
 from difftest.runner.messages import Outcome, Plan, Poisoned, Source, failure
-from difftest.runner.service import BackendRaised, Exhibit, Service, load
+from difftest.runner.parcels import load, save
+from difftest.runner.service import BackendRaised, Exhibit, Service
 
 
 class BaselineService(Service):
@@ -31,6 +33,11 @@ class BaselineService(Service):
             return None
 
         return [problem(program) for program in programs]
+
+    def invoke(self, module: str, function: str, *args: Any) -> Any:
+        """Do some work of the coordinator's that needs torch, or that may crash."""
+        with self.own_work():
+            return getattr(importlib.import_module(module), function)(*args)
 
     def plan(self, program: Program) -> Plan:
         """Allocates no tensor."""
@@ -75,8 +82,7 @@ class BaselineService(Service):
             return result
 
         execute(program, self.copies(load(inputs)), self.device, step)
-        path.unlink(missing_ok=True)
-        torch.save(results, path)
+        save(results, path)
 
     def run_eager(self, program: Program, source: Source) -> Outcome | None:
         """Run eager on a draw, and keep what it gives for `expect`. Returns only a failure."""
@@ -108,8 +114,7 @@ class BaselineService(Service):
             return failure("skipped", f"no reference: eager cannot run the program in f64: {summary(error)}")
         exhibit = Exhibit(which, expected, seen)
         if path is not None:
-            path.unlink(missing_ok=True)  # a backend may still have the last one mapped
-            torch.save(exhibit, path)
+            save(exhibit, path)
         if seen is None:
             return None
         outcome = self.judged(prepared, seen, exhibit)

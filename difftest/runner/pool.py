@@ -42,7 +42,7 @@ class Pool:
         self.left_out: dict[str, str] = {}
         """Backends that nobody asked for by name and that are not installed, with the reason."""
         self.nursery = Nursery()
-        self._first = {spec.label: self._worker(spec) for spec in specs}
+        self._first = {spec.label: self.worker(spec) for spec in specs}
         self._lanes: list[Lane] = []
         self._quiet = Quiet()
 
@@ -59,7 +59,7 @@ class Pool:
         """Kill every worker now."""
         self.nursery.close()
 
-    def _worker(self, spec: BackendSpec) -> Worker:
+    def worker(self, spec: BackendSpec) -> Worker:
         if self.settings.in_process:
             return LocalWorker(spec, self.settings)
         return ProcessWorker(spec, self.settings, self.nursery)
@@ -108,7 +108,7 @@ class Pool:
         """Its workers start when they are first needed."""
         while len(self._lanes) <= number:
             count = len(self._lanes)
-            workers = {label: self._worker(w.spec) for label, w in self._first.items()} if count else self._first
+            workers = {label: self.worker(w.spec) for label, w in self._first.items()} if count else self._first
             exhibit = self.nursery.scratch / f"lane-{count}.pt"
             self._lanes.append(
                 Lane(workers, self.settings, self.hellos[EAGER].device, exhibit, self._quiet, self._memory)

@@ -21,6 +21,7 @@ from difftest.program import Program, format_program, parse_program
 from difftest.runner import timing
 from difftest.runner.failures import outcome_of, poisons_device, summary
 from difftest.runner.messages import OWN_PHASE, Outcome, Poisoned
+from difftest.runner.parcels import load
 from difftest.runner.protocol import Backend, Executable, Unavailable
 from difftest.runner.settings import Settings
 
@@ -40,11 +41,6 @@ class Exhibit:
     which: Draw
     reference: Reference
     eager: Observation | None
-
-
-def load(path: Path) -> Any:
-    # The file is this run's own, in a folder that only its user can open.
-    return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
 
 
 class Service:

@@ -34,7 +34,6 @@ def _configure(settings: Settings) -> str:
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = False
-    torch.serialization.set_crc32_options(False)
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return "cpu"
     if torch.version.cuda is None:

@@ -175,20 +175,25 @@ class RunStore:
         except OSError as error:
             raise UsageError(f"cannot write a run to {folder}: {nearest}: {error.strerror}") from None
 
-    def begin(self, identity: Mapping[str, Any], about: Mapping[str, Any], cases: Iterable[CaseRecord]) -> list[Result]:
-        """Start the run, or resume it if the folder holds the same one. Returns the results that are there."""
+    def begin(self, identity: Mapping[str, Any], about: Mapping[str, Any], cases: Iterable[CaseRecord]) -> StoredRun:
+        """Start the run, or resume it if the folder holds the same one. Returns what was there."""
         stored = _read(self._db)
         found = differences(stored.meta.get("identity", identity), json.loads(json.dumps(identity)))
         if "identity" in stored.meta and found:
             raise UsageError(f"{self.folder} holds a run that differs in {'; '.join(found)}. Give another --out.")
-        self._cases = {case.id: case for case in cases}
+        self._cases = stored.cases | {case.id: case for case in cases}
         with self._db:
             entries = [(key, json.dumps(value)) for key, value in {**about, "identity": identity}.items()]
             self._db.executemany("INSERT OR IGNORE INTO meta VALUES (?, ?)", entries)
             records = ((case.id, json.dumps(vars(case))) for case in self._cases.values())
             self._db.executemany("INSERT OR IGNORE INTO cases VALUES (?, ?)", records)
         write_results(self.folder, stored.cases, stored.results)
-        return stored.results
+        return stored
+
+    def add_case(self, case: CaseRecord) -> None:
+        with self._mutex, self._db:
+            self._cases[case.id] = case
+            self._db.execute("INSERT INTO cases VALUES (?, ?)", (case.id, json.dumps(vars(case))))
 
     def add(self, results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
         with self._mutex:

@@ -3,14 +3,12 @@
 import pickle
 from typing import Any
 
-import torch
-
 from difftest.oracle.evidence import Evidence
 from difftest.runner.draws import Draws
 from difftest.runner.investigation import Blame, Notebook, Script
 from difftest.runner.lane import Lane
 from difftest.runner.messages import InternalFault, Outcome, WorkerLost, failure
-from difftest.runner.service import load
+from difftest.runner.parcels import load, save
 from difftest.runner.settings import EAGER
 from difftest.runner.symptoms import Symptom
 from difftest.triage.specimen import Specimen
@@ -32,8 +30,7 @@ class Bench:
         self._is_fresh = False
 
     def _hand_over(self, specimen: Specimen) -> None:
-        self._inputs.unlink(missing_ok=True)  # a worker may still have the last one mapped
-        torch.save(list(specimen.inputs), self._inputs)
+        save(list(specimen.inputs), self._inputs)
 
     def probe(self, specimen: Specimen) -> Outcome:
         self._hand_over(specimen)

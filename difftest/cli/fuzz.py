@@ -1,0 +1,48 @@
+"""`difftest fuzz`, which takes the options of `difftest run`."""
+
+from collections.abc import Iterator, Sequence
+
+from difftest.cli.selection import Chosen
+from difftest.cli.sweep import Sweep
+from difftest.errors import UsageError
+from difftest.fuzz.campaign import LAG, Campaign, Wishes
+from difftest.program import Program
+from difftest.runner.settings import EAGER, BackendSpec
+from difftest.sources import select
+from difftest.store.export import replace_file
+
+HELP = """Generate new programs and run them, for --budget (default: 10m) or up to --limit programs.
+
+The selection gives the calls to mutate, and --op the operators that every program must use one of.
+"""
+BUDGET = "10m"
+TIMEOUT = "60"
+PROGRAMS_FILE = "programs.prog"
+
+
+def fuzz(sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, own_seeds: bool) -> None:
+    seeds = chosen.cases
+    pool = sweep.pool
+    generator = pool.worker(BackendSpec(EAGER))
+    generator.start()
+    try:
+        seeds = select(seeds, ops=ops)
+    except UsageError:
+        # The fuzzer knows operators that the traces do not have.
+        if not generator.call("invoke", "difftest.fuzz.generate", "catalogued", ops):
+            raise
+    stored = sweep.begin(f"Fuzzing from {len(seeds):,} seeds", chosen, (), {"fuzz": {"ops": list(ops)}})
+    wishes = Wishes(pool.settings.seed, [case.program for case in seeds], ops, own_seeds)
+    campaign = Campaign(wishes, generator, pool.nursery.scratch / "generating.prog", len(sweep.slots))
+    unfinished = campaign.resume(stored.cases, stored.results)
+
+    def programs() -> Iterator[tuple[str, Program]]:
+        yield from unfinished
+        while limit is None or len(campaign) < limit:
+            yield campaign.next(sweep.add_case)
+
+    try:
+        sweep.run(programs(), limit or LAG * LAG, limit, campaign.add)
+    finally:
+        texts = (f"\nProgram: {case.id}\n{case.program}" for case in list(sweep.records.values()))
+        replace_file(sweep.store.folder / PROGRAMS_FILE, ["Format: 1\n", *texts])
