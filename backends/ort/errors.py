@@ -24,6 +24,8 @@ _REFUSALS = re.compile(
             r"No decompositions registered",
             r"\bNOT_IMPLEMENTED\b",
             r"\bNotImplementedError\b",
+            # ONNX's own definition of the operator lacks the dtype.
+            r"Type 'tensor\(\w+\)' of input parameter \(\w+\) of operator \(\w+\) in node \(\w*\) is invalid",
             r"(?i:\b(not (yet |currently )?(supported|implemented)|unsupported (\w+ )?(data ?)?d?type)\b)",
         ]
     )

@@ -38,6 +38,10 @@ _ABSOLUTE = _names("sigmoid tanh erf erfc expm1 log log1p log2 log10 sin cos sin
 # These have zeros where no implementation keeps its relative accuracy.
 _ILL_CONDITIONED = re.compile("gamma|bessel|airy|polynomial")
 _POLES = {"div": "other", "true_divide": "other", "reciprocal": "self", "remainder": "other", "fmod": "other"}
+_ORDERS = _names("sort topk kthvalue median cummax cummin")
+_EMBEDS = _names("slice_scatter select_scatter diagonal_scatter")
+# On integers, the ends of an operand's bound say nothing of what these give between them.
+_SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
 _SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
 
 
@@ -65,10 +69,14 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tenso
         # A test for zero can flip between the ends.
         values = {key: operation.operands[key] for key in keys if is_inexact(operation.operands[key].dtype)}
         probes.append(operation.rerun({key: v.masked_fill(v.abs() <= bounds[key], 0) for key, v in values.items()}))
-    return [
+    movements = [
         functools.reduce(torch.maximum, [distance(probe[position], result) for probe in probes])
         for position, result in enumerate(operation.results)
     ]
+    # An integer has no NaN with which to carry an open value through.
+    if any(not is_inexact(operation.operands[key].dtype) and not all_finite(bounds[key]) for key in keys):
+        return [movement.masked_fill(movement > 0, OPEN) for movement in movements]
+    return movements
 
 
 @RULES(
@@ -93,6 +101,12 @@ def moved(operation: Operation) -> Sequence[Tensor | None]:
     if name in ("_to_copy", "copy"):
         source = operation.arguments.src if name == "copy" else operation.arguments.self
         bounds[0] = plus(bounds[0], _undefined_cast(source, operation.results[0]))
+    elif name in _ORDERS and (below := operation.precision.flush_below) and operation.results[0].is_floating_point():
+        # Where subnormals compare as zero, they and the zeros come in any order.
+        bounds[0] = plus(bounds[0], (operation.results[0].abs() < below).double() * below)
+    elif name in _EMBEDS and (undefined := _undefined_cast(operation.arguments.src, operation.results[0])) is not None:
+        nowhere = torch.zeros_like(operation.results[0], dtype=torch.float64)
+        bounds[0] = plus(bounds[0], operation.rerun({("self", 0): nowhere, ("src", 0): undefined})[0])
     return bounds
 
 
@@ -127,10 +141,45 @@ def _mapped(operation: Operation) -> Sequence[Tensor | None]:
                 anything, OPEN, torch.zeros_like(anything, dtype=torch.float64) if total is None else total
             )
         totals[position] = total
-    if name in ("sin", "cos") and bounds and totals[0] is not None:
-        # The ends of a wide bound can land anywhere in the period.
-        totals[0] = totals[0] + torch.where(bounds["self", 0] > 0.5, 2.0, 0.0)
+    if bounds and totals[0] is not None:
+        totals[0] = plus(totals[0], _between_the_ends(operation, name, bounds))
     return totals
+
+
+def _between_the_ends(operation: Operation, name: str, bounds: dict[Key, Tensor]) -> Tensor | None:
+    """What a function that repeats, or has a pole, can give inside a bound and at neither of its ends."""
+    result = operation.results[0]
+    if not is_inexact(result.dtype):
+        is_scrambled = result.dtype != torch.bool and _SCRAMBLES.search(name)
+        return torch.where(sum(bounds.values()) > 0, OPEN, 0.0).double() if is_scrambled else None
+    if result.is_complex():
+        return None
+    x, bound = getattr(operation.arguments, "self", None), bounds.get(("self", 0), 0.0)
+
+    def crosses(low: Tensor, high: Tensor) -> Tensor:
+        return (low.floor() != high.floor()) & low.isfinite() & high.isfinite()
+
+    if name in ("frac", "remainder", "fmod"):
+        period = torch.as_tensor(getattr(operation.arguments, "other", 1), device=result.device).double().abs()
+        spread, size = bounds.get(("other", 0), 0.0), torch.as_tensor(x).double()
+        size = size if name == "remainder" else size.abs()
+        ends = [(size + sign * bound) / (period + other * spread) for sign in (1, -1) for other in (1, -1)]
+        low, high = (functools.reduce(extreme, ends) for extreme in (torch.minimum, torch.maximum))
+        return torch.where(crosses(low if name == "remainder" else low.clamp(min=0), high), 2 * period, 0.0)
+    if name == "pow" and ("exponent", 0) in bounds:
+        # A negative base has a power at whole exponents alone.
+        return torch.where((bounds["exponent", 0] > 0) & (torch.as_tensor(x).to(result.device) - bound <= 0), OPEN, 0.0)
+    if not isinstance(x, Tensor) or not isinstance(bound, Tensor):
+        return None
+    if name in ("sin", "cos", "sinc"):
+        return torch.where(bound > (0.15 if name == "sinc" else 0.5), 2.0, 0.0)
+    if name == "tan":
+        return torch.where(crosses((x - bound) / math.pi + 0.5, (x + bound) / math.pi + 0.5), OPEN, 0.0)
+    if name in ("lgamma", "digamma"):
+        return torch.where(crosses(x - bound, x + bound) & (x <= bound), OPEN, 0.0)
+    if name == "pow":
+        return torch.where((bound > 0) & (bound >= x.abs()) & (operation.arguments.exponent < 0), OPEN, 0.0)
+    return None
 
 
 def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: bool) -> Tensor | None:

@@ -80,7 +80,9 @@ def shifted(value: Tensor, bound: Tensor, sign: int) -> Tensor:
     if value.dtype == torch.bool:
         return value | (bound > 0) if sign > 0 else value & (bound == 0)
     if not (value.is_floating_point() or value.is_complex()):
-        return value + sign * bound.ceil().clamp(max=torch.iinfo(value.dtype).max // 2).to(value.dtype)
+        limits = torch.iinfo(value.dtype)
+        moved = value + sign * bound.ceil().clamp(max=limits.max // 2).to(value.dtype)
+        return moved.masked_fill(bound == OPEN, limits.max if sign > 0 else limits.min)
     moved = torch.add(value, bound, alpha=sign)
     if all_finite(moved):
         return moved

@@ -41,6 +41,13 @@ def _lanes(rule: Positions, indices: Tensor) -> Tensor:
     return indices.reshape(rule.shape).movedim(rule.dim, -1)
 
 
+def _is_anywhere(rule: Positions) -> Tensor | bool:
+    """The lanes with an element that is open, or that may as well be NaN as infinite."""
+    if rule.bound is None:
+        return False
+    return ((rule.bound == OPEN) | (~rule.source.isfinite() & (rule.bound > 0))).any(-1, keepdim=True)
+
+
 def unsure(rule: Positions, indices: Tensor) -> Tensor:
     """The bound with which later calls see the indices: open wherever another element could have been chosen."""
     source = rule.source.double().nan_to_num(math.inf, math.inf, -math.inf)
@@ -48,7 +55,11 @@ def unsure(rule: Positions, indices: Tensor) -> Tensor:
     slack = 0.0 if rule.bound is None else 2 * rule.bound.amax(-1, keepdim=True)
     ordered = source.sort(-1).values
     rivals = torch.searchsorted(ordered, chosen + slack, right=True) - torch.searchsorted(ordered, chosen - slack)
-    return torch.where((rivals != 1) | (not rule.ordered), OPEN, 0.0).movedim(-1, rule.dim).reshape(indices.shape)
+    return (
+        torch.where((rivals != 1) | (not rule.ordered) | _is_anywhere(rule), OPEN, 0.0)
+        .movedim(-1, rule.dim)
+        .reshape(indices.shape)
+    )
 
 
 def accept_ties(rule: Positions, got: Tensor, wanted: Tensor) -> Tensor:
@@ -64,7 +75,9 @@ def accept_ties(rule: Positions, got: Tensor, wanted: Tensor) -> Tensor:
     good = (theirs == ours) | (theirs.isnan() & ours.isnan())
     if rule.bound is not None:
         slack = rule.bound.gather(-1, safe) + rule.bound.gather(-1, right)
-        good |= ((theirs.double() - ours.double()).abs() <= slack) | (rule.bound == OPEN).any(-1, keepdim=True)
+        if rule.distinct:  # an unsure element that changes its place in the order moves the sure ones along
+            slack = torch.maximum(slack, rule.bound.amax(-1, keepdim=True))
+        good |= ((theirs.double() - ours.double()).abs() <= slack) | _is_anywhere(rule)
     if rule.distinct:
         ascending, order = lanes.sort(-1)
         repeated = torch.zeros_like(valid).scatter_(-1, order[..., 1:], ascending[..., 1:] == ascending[..., :-1])
@@ -78,6 +91,8 @@ def distribution(op: OpOverload, a: dict[str, Any]) -> Distribution:
     name = base_name(op)
     if name in ("bernoulli", "rand", "rand_like"):
         return Distribution((0, 1), name == "bernoulli")
+    if name == "multinomial":
+        return Distribution((0, a["self"].shape[-1] - 1), True)
     if name == "uniform":
         return Distribution((a["from"], a["to"]), False)
     if name in ("randint", "randint_like") and isinstance(a["high"], int):
