@@ -89,8 +89,10 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
         return [n for n in among if not passes(candidates[n].got, candidates[n].expected)]
 
     wrong = failing(sound, range(len(sound)))
-    if certain := [sound[n] for n in wrong if is_no_rounding(sound[n], reference.has_sums)]:
-        return _described(figures, "mismatch", certain)
+    certain = [n for n in wrong if is_no_rounding(sound[n], reference.has_sums)]
+    # A step function of a flushed subnormal is zero, however large the right result is.
+    if certain and (certain := failing(under(Arithmetic.FLUSHING), certain)):
+        return _described(figures, "mismatch", [sound[n] for n in certain])
     cause = Arithmetic.BFLOAT if all(is_bfloat(sound[n].got) for n in wrong) else Arithmetic.NARROW
     # f16 is too coarse to tell a careless algorithm from a narrow one, and the second is far more common.
     is_f16 = all(sound[n].expected.dtype == torch.float16 for n in wrong)
