@@ -65,6 +65,11 @@ class Result:
     speedup_low: float | None = None
     speedup_high: float | None = None
     known: str | None = None
+    floor_us: float | None = None
+    eager_floor_us: float | None = None
+    overhead_only: bool = False
+    gb_per_s: float | None = None
+    cached: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:
