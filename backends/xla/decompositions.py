@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch._prims_common import get_computation_dtype, suggest_memory_format
 from torch.utils._pytree import tree_map_only
 
+from difftest.aten.shapes import grouped_product
 from difftest.backend import Declined
 
 aten = torch.ops.aten
@@ -86,18 +87,11 @@ def _rnn_gradients(given: dict[str, Any]) -> tuple[Any, ...]:
     return x, hx, cx, [torch.empty_like(weight) for weight in given["weight"]]
 
 
-def _grouped_product(given: dict[str, Any]) -> Tensor:
-    a, b = given["self"], given["mat2"]
-    groups = [len(a if given["offs"] is None else given["offs"])] if a.ndim == b.ndim else []
-    return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=given["out_dtype"] or a.dtype)
-
-
 SHAPES: dict[OpOverload, Callable[[dict[str, Any]], Any]] = {
     # Its meta kernel hands back the weight buffer that it was given, which would pass for a write to it.
     aten._cudnn_rnn.default: lambda given: aten._cudnn_rnn(**given | {"weight_buf": None}),
     aten._cudnn_rnn_backward.default: _rnn_gradients,
-    # Its meta kernel takes only bf16.
-    aten._grouped_mm.default: _grouped_product,
+    aten._grouped_mm.default: grouped_product,
 }
 """Fake results, from the arguments by name, for operators that have a rule but no usable meta kernel."""
 

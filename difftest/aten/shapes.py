@@ -20,6 +20,13 @@ def meta_tensor(spec: TensorSpec) -> torch.Tensor:
     return storage.as_strided(spec.shape, spec.strides, spec.offset)
 
 
+def grouped_product(given: dict[str, Any]) -> Any:
+    """An empty result of `_grouped_mm`, from its arguments by name. Its meta kernel takes only bf16."""
+    a, b = given["self"], given["mat2"]
+    groups = [len(a if given["offs"] is None else given["offs"])] if a.ndim == b.ndim else []
+    return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=given["out_dtype"] or a.dtype)
+
+
 @dataclass(frozen=True)
 class Step:
     """A call with meta tensors for its arguments, as they were before it ran, and for its result."""
@@ -54,7 +61,7 @@ class Shapes:
         try:
             # Where a shape depends on values, this gives the largest that it can be.
             with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
-                result = op(*args, **kwargs)
+                result = grouped_product(vars(before)) if call.op == "aten._grouped_mm.default" else op(*args, **kwargs)
         except Exception:  # meta kernels raise many types; eager has the last word on validity
             result, self.complete = None, False
             self.names |= dict.fromkeys(call.names)

@@ -18,6 +18,7 @@ from difftest.inputs.tensors import restride
 from difftest.program import Program, Ref, TensorSpec
 
 AxisKey = tuple[str, int]
+_UNCHECKED = ("_backward", "_attention", "as_strided", "_reshape_alias")
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,22 @@ class Resizer:
                 if name in old_specs and name not in specs:
                     specs[name] = restride(old_specs[name], shape)
                     shapes.names[name] = meta_tensor(specs[name])
+            if not known and any(tuple(shapes.names[n].shape) != tuple(new_shapes[n]) for n in _unchecked(step)):
+                return None
             calls.append(with_arguments(step.call, call_changes))
             result = step.result if known else shapes.add(calls[-1]).result
             if not shapes.complete or not _learn(step.result, result, sizer):
                 return None
         inputs = tuple((name, specs.get(name, spec)) for name, spec in self.program.inputs)
         return replace(self.program, inputs=inputs, calls=tuple(calls)), known or shapes
+
+
+def _unchecked(step: Step) -> list[str]:
+    """The operands that must get just the shapes that the rule planned, since a meta kernel would take any."""
+    if not shape_rules.get(step.op) or not any(word in step.call.op for word in _UNCHECKED):
+        return []
+    given = vars(recorded(step.call))
+    return [given[key].name for key, value in vars(step.arguments).items() if isinstance(value, torch.Tensor)]
 
 
 def _plan(step: Step, sizer: _Sizer) -> tuple[dict[str, Sequence[int]], dict[str, Any]]:

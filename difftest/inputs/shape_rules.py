@@ -198,10 +198,13 @@ def _unfold_backward(a: Arguments, s: Sizer) -> Plan:
     return {"grad_in": grad, "input_sizes": _pin_dim(s, a.input_sizes, a.dim)}
 
 
-@shape_rules("as_strided as_strided_scatter")
+@shape_rules("as_strided as_strided_scatter _reshape_alias")
 def _as_strided(a: Arguments, s: Sizer) -> Plan:
     """The strides among the arguments hold only for the recorded sizes."""
-    return {"size": a.size} | {name: [_pinned(s, n) for n in t.shape] for name, t in _tensors(a).items()}
+    shapes = {name: tensor.shape for name, tensor in _tensors(a).items()}
+    for size in (size for shape in shapes.values() for size in shape):
+        _pinned(s, size)
+    return {"size": a.size} | shapes
 
 
 @shape_rules("new_empty_strided empty_strided")

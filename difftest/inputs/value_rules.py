@@ -40,7 +40,7 @@ _FIXED: dict[str, Domains] = {
     "hardsigmoid hardswish hardsigmoid_backward hardswish_backward": {"self": _WIDE},
     "isnan isinf isfinite nan_to_num": {"self": Ordinary(landmarks=(math.nan, math.inf, -math.inf))},
     "nonzero logical_not logical_and logical_or logical_xor sgn sign": {"self": Ordinary(landmarks=(0,))},
-    "bernoulli.default": {"self": _PROBABILITY},
+    "bernoulli.default multinomial": {"self": _PROBABILITY},
     "bernoulli.Tensor bernoulli_.Tensor": {"p": _PROBABILITY},
     "binary_cross_entropy binary_cross_entropy_backward": {"self": _PROBABILITY, "target": _PROBABILITY},
     "native_batch_norm native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_no_training "

@@ -78,9 +78,9 @@ UNDEFINED = Latitude(
 ZERO_TIMES_INFINITY = Latitude(
     "zero-times-infinity",
     "",
-    "One kernel multiplies the zeros of padding or a weight of 0 by inf or NaN, and another skips them. "
+    "One kernel multiplies the zeros of padding, of a weight or of a mask by inf or NaN, and another skips them. "
     "Whether inf - inf arises inside a norm or softmax depends on its formula.",
-    "The channels or pixels that such a product can reach are open. Inside a formula, inf and NaN count as one.",
+    "The channels, pixels or rows that such a product can reach are open. Inside a formula, inf and NaN count as one.",
 )
 GRADIENT_AT_NAN = Latitude(
     "gradient-at-nan",

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from difftest.aten import bind
+from difftest.aten import bind, execute
 from difftest.aten.foreach import foreach_operators, single_calls
 from difftest.inputs import NotRunnable, draw, draws, prepare
 from difftest.program import parse_program
@@ -107,7 +107,7 @@ def test_big_attention_and_grouped_matmuls_scale_down():
     q, k, mask = "T([8, 32, 2048, 64], bf16)", "T([8, 8, 2048, 64], bf16)", "T([8, 1, 2048, 2048], bf16)"
     for call in (
         f"{FLASH}_backward({q}, {q}, {k}, {k}, {q}, T([8, 32, 2048], f32), 0.0, False, attn_mask={mask})",
-        "aten._grouped_mm(T([4096, 1024], bf16), T([64, 1024, 2048], bf16), T([64], i32))",
+        "aten._grouped_mm(T([4096, 1024], f32), T([64, 1024, 2048], f32), T([64], i32))",
     ):
         prepared = prepare(program(f"r = {call}; return r"), "cpu")
         assert prepared.scaled
@@ -185,3 +185,26 @@ def test_every_foreach_operator_equals_its_single_calls():
 def test_a_divisor_past_the_range_of_f16_is_not_infinity(bench):
     case = bench("r = aten.div.Tensor(T([2], f16, values=[1000.0, 2000.0]), 100000); return r")
     assert [case.verdict(out) for out in (*case.run().outputs, torch.zeros(2).half())] == ["match", "mismatch"]
+
+
+def test_addcmul_may_scale_before_or_after_its_product(bench):
+    factor = "T([2], f32, values=[3e19, 2.0])"
+    case = bench(f"r = aten.addcmul(T([2], f32, values=[1.0]), {factor}, {factor}, value=0.001); return r")
+    results = [[9e35, 1.004], [math.inf, 1.004], [9e35, 1.04]]
+    assert [case.verdict(torch.tensor(result)) for result in results] == ["match", "match", "mismatch"]
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        "aten._reshape_alias(t, [96, 64, 512], [32768, 512, 1])",
+        "aten.convolution_backward(t, T([6, 3, 64, 512], f32), T([16, 3, 1, 1], f32), [16], "
+        "[1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, True])",
+    ],
+)
+def test_a_chain_stays_valid_when_scaled_into_an_op_whose_shapes_nothing_checks(last):
+    scaled = prepare(
+        program(f"t = aten.view(T([6144, 512], f32), [6, 16, 64, 512]); r = {last}; return r"), "cpu"
+    ).program
+    names = execute(scaled, draw(scaled), "cpu")
+    assert names[scaled.outputs[0]].shape in (names["t"].flatten(0, 1).shape, (names["t"].shape[1], 3, 1, 1))

@@ -110,6 +110,8 @@ RANDOM = {
     "aten.randint.low(-2, 2, [200, 200])": (-0.5, 15 / 12),
     "aten.randperm.default(40000)": (19999.5, 40000**2 / 12),
     "aten.bernoulli.default(T([200, 200], f32, values=[0.2]))": (0.2, 0.16),
+    "aten.multinomial.default(T([2, 3], f32, values=[4.0, 0.0, 1.0]), 20000, True)": (0.4, 0.64),
+    "aten.multinomial.default(T([40000, 3], bf16, values=[4.0, 0.0, 1.0]), 1)": (0.4, 0.64),
     "aten.bernoulli.p(T([200, 200], f16), 0.9)": (0.9, 0.09),
     "aten.bernoulli.Tensor(T([200, 200], i64), T([200], f32, values=[0.2]))": (0.2, 0.16),
     "aten.bernoulli_.float(T([200, 200], f16), 0.9)": (0.9, 0.09),

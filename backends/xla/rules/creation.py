@@ -85,6 +85,14 @@ def randperm(site: Site, count: int, *_: object) -> Array:
     return random.permutation(site.key(), count)
 
 
+@lowers("multinomial")
+def multinomial(site: Site, weights: Array, count: int, replacement: bool, *_: object) -> Array:
+    logits = jnp.log(weights.astype(opmath(weights.dtype)))
+    if replacement:
+        return random.categorical(site.key(), logits[..., None, :], shape=site.shape)
+    return jnp.argsort(-logits - random.gumbel(site.key(), logits.shape, logits.dtype))[..., :count]
+
+
 def _chance(site: Site, p: Operand) -> Array:
     dtype = jnp.float64 if site.dtype == jnp.float64 else jnp.float32
     return random.uniform(site.key(), site.shape, dtype) < cast(p, dtype)
