@@ -7,7 +7,7 @@ weights. Nothing is downloaded.
 import argparse
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ import transformers as hf
 from difftest.api import capture
 from difftest.capture.choosing import varied_first
 from difftest.capture.files import Files
-from difftest.inputs.scaling import elements
+from difftest.inputs import prepare
 from difftest.sources import Case, load, select
 
 ROWS = 480
 CHAINS = 240
-# A case with written-out values is not scaled down.
-LARGEST_WITH_VALUES = 2**23 + 2**21
+# In elements, after scaling down: written-out values and some shapes keep a case at its recorded size.
+LARGEST_ROW = 2**23 + 2**21
+LARGEST_CHAIN = 2**22
 # Real vocabularies are up to five times this, which changes only one size.
 VOCABULARY = 32000
 
@@ -130,9 +131,9 @@ def t5() -> Step:
 MODELS = (llama, llama_training, mixtral, vit, convnext, resnet, whisper, t5)
 
 
-def _affordable(cases: list[Case]) -> Iterator[Case]:
+def _affordable(cases: Iterable[Case]) -> Iterator[Case]:
     for case in cases:
-        if all(spec.is_drawn for _, spec in case.program.inputs) or elements(case.program) <= LARGEST_WITH_VALUES:
+        if prepare(case.program, "cpu").elements <= (LARGEST_ROW if case.op else LARGEST_CHAIN):
             yield case
 
 
@@ -149,10 +150,11 @@ def main() -> None:
                 step()
             del step
             print(f"{seen.model}: {seen.calls:,} calls, {seen.rows} rows, {seen.chains} chains", flush=True)
-        cases = list(_affordable(load([folder]).cases))
-    rows = select([case for case in cases if case.op], limit=ROWS)
+        cases = load([folder]).cases
+    rows = list(itertools.islice(_affordable(select(case for case in cases if case.op)), ROWS))
     candidates = [case for case in cases if not case.op]
-    chains = [candidates[n] for n in itertools.islice(varied_first([case.program for case in candidates]), CHAINS)]
+    ordered = (candidates[n] for n in varied_first([case.program for case in candidates]))
+    chains = list(itertools.islice(_affordable(ordered), CHAINS))
     versions = f"torch {torch.__version__} and transformers {hf.__version__}"
     files.write(sorted(rows, key=lambda case: (case.op, case.args)), chains, [f"Captured with {versions}."], {})
 

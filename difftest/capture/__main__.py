@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.util
 import json
 import os
+import signal
 import sys
 import types
 from collections.abc import Callable
@@ -45,6 +46,8 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
 class _Reported(Capture):
     """Says on standard error what it wrote."""
 
+    interrupted = False
+
     def _save(self, recorder: Any) -> None:
         try:
             super()._save(recorder)
@@ -64,6 +67,10 @@ class _Reported(Capture):
         self.finish()
         if not self.rows and os.getpid() == process:
             _say("no traces were written: this process made no ATen call that a trace can hold")
+        if self.interrupted:  # Python ends by the signal, so that the shell knows
+            sys.stdout.flush()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
 
 
 def _say(text: str) -> None:
@@ -84,9 +91,10 @@ def main() -> None:
         with open(path, "rb") as source:
             code = compile(source.read(), path, "exec")
         exec(code, vars(script))
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+        capture.interrupted = isinstance(error, KeyboardInterrupt)
         sys.exit(1)
 
 

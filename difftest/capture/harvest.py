@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from difftest.capture.chains import program_of, wire, wire_row
 from difftest.capture.choosing import varied_first
-from difftest.capture.recorder import Recorder
+from difftest.capture.recorder import Recorder, reason
 from difftest.capture.validity import with_values
-from difftest.program import ParseError, case_id, format_program, format_row, parse_program, parse_row
+from difftest.program import case_id, format_program, format_row, parse_program, parse_row
 from difftest.sources import Case
-from difftest.sources.notation import Inexpressible
 
 
 def rows(recorder: Recorder, model: str) -> tuple[list[Case], Counter[tuple[str, str]]]:
@@ -21,8 +20,8 @@ def rows(recorder: Recorder, model: str) -> tuple[list[Case], Counter[tuple[str,
             program = with_values(event.row, seen.events, wire_row(event))
             op, args = format_row(program) or ("", "")
             parse_row(op, args)  # a row beyond the reader's limits would make the whole folder an error
-        except (Inexpressible, ParseError) as error:
-            lost[event.row.calls[0].op, str(error)] += seen.count
+        except Exception as error:  # one row must not cost the others
+            lost[event.row.calls[0].op, reason(error)] += seen.count
         else:
             cases.append(Case(case_id(program), program, model, op, args, {model: seen.count}, count=seen.count))
     return cases, lost
@@ -40,7 +39,7 @@ def chains(recorder: Recorder, model: str, stem: str, limit: int) -> list[Case]:
         try:
             program = with_values(programs[index], seen.events, wiring)
             parse_program(format_program(program))
-        except (Inexpressible, ParseError):
+        except Exception:  # as for rows, whose reasons are reported
             continue
         key = case_id(program)
         program = replace(program, name=f"{stem}-{program.calls[-1].op.split('.')[1].strip('_')}-{key[:6]}")

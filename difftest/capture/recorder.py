@@ -58,7 +58,7 @@ class Recorder:
             try:
                 event = self._begin(op, args, kwargs)
             except Exception as error:  # the script goes on, whatever is wrong
-                cause = _reason(error)
+                cause = reason(error)
         try:
             result = op(*args, **kwargs)
         except BaseException:
@@ -72,7 +72,7 @@ class Recorder:
                     raise Inexpressible(cause)
                 self._end(event, op, bind(op, args, kwargs), result)
             except Exception as error:
-                self.lost[str(op), _reason(error)] += 1
+                self.lost[str(op), reason(error)] += 1
         return result
 
     def _begin(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Event:
@@ -163,8 +163,8 @@ class Recorder:
         return digests
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, Inexpressible):
+def reason(error: Exception) -> str:
+    if isinstance(error, Inexpressible | ParseError):
         return str(error)
     return " ".join(f"difftest failed to record it: {type(error).__name__}: {error}".split())[:200]
 

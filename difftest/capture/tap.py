@@ -1,7 +1,7 @@
 """Seeing every ATen call without changing which calls are made.
 
 A `TorchDispatchMode` would change them: while one is active, ATen takes the paths that it keeps for tensor subclasses,
-and `svdvals`, `eigvalsh` and the gradient of `prod` give other bits. So the tap is a fallback kernel on a dispatch key
+and `svdvals`, `eigvalsh` and the gradient of `prod` give other bits. So the tap is a kernel on a dispatch key
 that torch leaves free, just above the devices' kernels. The key is thread-local state, which autograd hands on to its
 own threads.
 """
@@ -30,7 +30,8 @@ _KEY_NAME = "Fake"
 _KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 # They compute nothing, and making a Parameter or another subclass needs their results never to have been in Python.
-_UNSEEN = ("detach", "alias", "lift_fresh")
+_UNSEEN = ("aten::detach", "aten::alias", "aten::lift_fresh")
+_tapped = set(_UNSEEN)
 _listener: Listener | None = None
 
 
@@ -40,6 +41,7 @@ def listen(listener: Listener) -> Callable[[], None]:
     if _listener is not None:
         raise UsageError("a capture is already running in this process")
     _install()
+    _tap_new_operators(len(sys.modules), len(torch.library._defs))
     _listener, profiler = listener, threading.getprofile()
 
     def join(*_: Any) -> None:
@@ -63,14 +65,18 @@ def _forget() -> None:
 
 
 @functools.cache
-def _install() -> tuple[torch.library.Library, ...]:
-    """The registrations last as long as the libraries, and do nothing in a thread without the key."""
+def _library(namespace: str) -> Any:
+    """Registrations last as long as their library. torch.library's would end before a script's exit handlers."""
+    return torch._C._dispatch_library("IMPL", namespace, "")
+
+
+@functools.cache
+def _install() -> None:
+    """Nothing that is registered here has an effect in a thread without the key."""
     if torch._C._dispatch_has_backend_fallback(_KEY):
         raise UsageError(f"cannot capture: the dispatch key {_KEY_NAME} is taken in this process")
-    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(_kernel, _KEY_NAME)
-    for name in _UNSEEN:
-        aten.impl(name, torch.library.fallthrough_kernel, _KEY_NAME)
+    # One Python fallback would be simpler than a kernel for each operator, but torch cannot call it on fake tensors.
+    _library("_").fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)
     # Operators such as cond are dispatched in Python, and know no fallbacks.
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
     for operator in torch._ops._higher_order_ops.values():
@@ -79,11 +85,23 @@ def _install() -> tuple[torch.library.Library, ...]:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(_kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
     os.register_at_fork(after_in_child=_forget)
-    return everything, aten
 
 
-def _kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+@functools.lru_cache(maxsize=1)
+def _tap_new_operators(modules: int, definitions: int) -> None:
+    """Runs again when either number changes, since operators come with imports and with torch.library."""
+    for name in set(torch._C._dispatch_get_all_op_names()) - _tapped:
+        _tapped.add(name)
+        _library(name.partition("::")[0]).impl(name, _KEY_NAME, functools.partial(_kernel, name), False)
+
+
+def _kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     listener = _listener if CompileContext.try_get() is None else None
+    if listener is not None:
+        _tap_new_operators(len(sys.modules), len(torch.library._defs))
     with torch._C.DisableTorchFunction():
         if listener is not None and _is_composite(op) and all(map(_is_plain, tensors_in(args))):
             return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

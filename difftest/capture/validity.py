@@ -4,13 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from difftest.aten import resolve
 from difftest.capture.chains import Wiring, is_view
 from difftest.capture.events import Event, Memory, Use
 from difftest.capture.recorder import MOST_INTEGERS
-from difftest.inputs.drawing import constrained
+from difftest.inputs.drawing import constrained, saved
+from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import BUDGET
-from difftest.program import DTYPES, Program, Stored, TensorSpec
+from difftest.program import DTYPES, Program, Stored, TensorSpec, refs_in
 from difftest.sources.notation import ANY_INTEGER, Inexpressible
 
 _CASTS = ("_to_copy", "copy_")
@@ -18,6 +21,7 @@ _ALSO_ANY_INTEGER = re.compile(
     r"_to_copy|copy_|(masked_)?fill_?|zero_|.*_like|new_.*|repeat|constant_pad_nd|_local_scalar_dense|nonzero|equal"
     r"|isin|_?unique.*|masked_select|log|mean|.*attention.*|native_dropout_backward"
 )
+_MOVES_DATA = re.compile(r"gather|take|(masked_)?scatter.*|(_unsafe)?_?index.*")
 # A program with values keeps its size, so a larger chain would be slow to replay.
 _LARGEST_WITH_VALUES = 2**21
 
@@ -36,11 +40,20 @@ def with_values(program: Program, events: Sequence[Event], wiring: Wiring) -> Pr
     is_small = size < BUDGET and all(uses[name].integers is not None for name in direct)
     # The input rules know an operator's indices, and can draw them again when the case is scaled down.
     if direct and (len(events) == 1 or not is_small):
-        direct -= constrained(program)
+        direct -= _ruled(program, uses)
     needed = direct | computed
     if needed and len(events) > 1 and size > _LARGEST_WITH_VALUES:
         raise Inexpressible("it is too large to replay without scaling")
     return _with(program, {name: _inline(spec, uses[name]) for name, spec in program.inputs if name in needed})
+
+
+def _ruled(program: Program, uses: Mapping[str, Use]) -> set[str]:
+    """The inputs whose rules give valid values. Masks and repeats also decide sizes, which no rule ensures."""
+    with torch.random.fork_rng(devices=[]):
+        ruled = constrained(program) | saved(program)
+    repeats = {name for call in program.calls if "repeat_interleave" in call.op for name in call.uses}
+    sizing = repeats | {name for name, spec in program.inputs if spec.dtype == "b8"}
+    return ruled - {name for name in sizing if uses[name].integers is not None}
 
 
 def _with(program: Program, specs: Mapping[str, TensorSpec]) -> Program:
@@ -68,14 +81,11 @@ def _bounded(events: Sequence[Event], wiring: Wiring) -> tuple[set[str], set[str
     for event, arguments, results in zip(events, wiring.arguments, wiring.results, strict=True):
         name = resolve(event.row.calls[0].op).overloadpacket.__name__
         everything = {origin for argument in arguments for origin in origins[argument]}
-        exact = {
-            origin
-            for argument, use in zip(arguments, event.uses, strict=True)
-            if _is_exact(use.view[1])
-            for origin in origins[argument]
-        }
+        exact_arguments = {each for each, use in zip(arguments, event.uses, strict=True) if _is_exact(use.view[1])}
+        exact = {origin for argument in exact_arguments for origin in origins[argument]}
         if not (is_view(event) or ANY_INTEGER.fullmatch(name) or _ALSO_ANY_INTEGER.fullmatch(name)):
-            found |= exact
+            moved = _moved(event, arguments) if _MOVES_DATA.fullmatch(name) else set()
+            found |= {origin for argument in exact_arguments - moved for origin in origins[argument]}
         for result, view in zip(results, event.results, strict=True):
             # The indices that topk and its kin find are in range whatever floats they are given.
             passed = exact if view and _is_exact(view[1]) and name not in _CASTS else everything
@@ -84,6 +94,14 @@ def _bounded(events: Sequence[Event], wiring: Wiring) -> tuple[set[str], set[str
             for alias in _names_of(memory, events, wiring) & origins.keys():
                 origins[alias] = origins[alias] | {(source, False) for source, _ in everything}
     return {name for name, same in found if same}, {name for name, same in found if not same}
+
+
+def _moved(event: Event, arguments: Sequence[str]) -> set[str]:
+    """The arguments of an indexing call that are data, and not also indices."""
+    call = event.row.calls[0]
+    names = dict(zip(call.uses, arguments, strict=True))
+    roles = [(role, names[name]) for role, value in vars(recorded(call)).items() for name in refs_in(value)]
+    return set(arguments) - {name for role, name in roles if role in ("index", "indices", "mask")}
 
 
 def _names_of(memory: Memory, events: Sequence[Event], wiring: Wiring) -> set[str]:

@@ -1,5 +1,6 @@
 """From a live ATen call to the program of that one call."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -49,24 +50,7 @@ def row_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     """The call as a trace row, and the tensor behind each of its inputs."""
     inputs: list[tuple[str, TensorSpec]] = []
     tensors: list[Tensor] = []
-
-    def convert(value: Any) -> Any:
-        if value is None or type(value) in (bool, int, float, complex, str):
-            return value
-        if isinstance(value, list | tuple):
-            return tuple(map(convert, value))
-        if isinstance(value, Tensor):
-            inputs.append((f"x{len(inputs)}", spec_of(value)))
-            tensors.append(value)
-            return Ref(inputs[-1][0])
-        if isinstance(value, torch.device):
-            return value.type
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            if isinstance(symbol := CONSTANTS.get(str(value)), Symbol):
-                return symbol
-            raise Inexpressible(f"it takes {value}")
-        raise Inexpressible(f"it takes an argument of type {type(value).__name__}")
-
+    convert = functools.partial(_convert, inputs, tensors)
     call = Call(str(op), convert(args), tuple((key, convert(value)) for key, value in kwargs.items()), "r")
     if "as_strided" in op.name():
         given = bind(op, args, kwargs)
@@ -74,3 +58,22 @@ def row_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
         if TensorSpec(tuple(given["size"]), "f32", tuple(given["stride"]), offset).span > inputs[0][1].span:
             raise Inexpressible("it reaches memory outside its input")
     return Program(tuple(inputs), (call,), ("r",)), tensors
+
+
+def _convert(inputs: list[tuple[str, TensorSpec]], tensors: list[Tensor], value: Any) -> Any:
+    """Not a closure: one that called itself would keep the tensors alive until the next collection."""
+    if value is None or type(value) in (bool, int, float, complex, str):
+        return value
+    if isinstance(value, list | tuple):
+        return tuple([_convert(inputs, tensors, item) for item in value])
+    if isinstance(value, Tensor):
+        inputs.append((f"x{len(inputs)}", spec_of(value)))
+        tensors.append(value)
+        return Ref(inputs[-1][0])
+    if isinstance(value, torch.device):
+        return value.type
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        if isinstance(symbol := CONSTANTS.get(str(value)), Symbol):
+            return symbol
+        raise Inexpressible(f"it takes {value}")
+    raise Inexpressible(f"it takes an argument of type {type(value).__name__}")

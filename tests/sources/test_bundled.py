@@ -1,3 +1,5 @@
+import importlib.resources
+
 import pytest
 
 from difftest.sources import load, unknown_operators
@@ -8,7 +10,21 @@ from difftest.sources.known import RETIRED
 def bundled():
     traces = load([])
     assert traces.problems == []
-    return traces.cases
+    return [case for case in traces.cases if "transformers" not in case.origin]
+
+
+def test_captured_traces_are_small_and_have_what_the_dataset_lacks():
+    cases = [case for case in load([]).cases if "transformers" in case.origin]
+    chains = [case for case in cases if case.op is None]
+    assert (len(cases), len(chains)) == (720, 240)
+    assert all(2 <= len(case.program.calls) <= 6 and case.models for case in chains)
+    assert {"llama", "mixtral", "vit", "convnext", "whisper", "t5"} <= {name for case in cases for name in case.models}
+    ops = {call.op for case in cases for call in case.program.calls}
+    assert unknown_operators(ops) == set()
+    assert any("attention" in op for op in ops)
+    assert any(spec.dtype == "bf16" for case in chains for _, spec in case.program.inputs)
+    files = importlib.resources.files("difftest_traces").iterdir()
+    assert sum(len(file.read_bytes()) for file in files if file.is_file()) < 2_000_000
 
 
 def counts(cases):
@@ -18,7 +34,7 @@ def counts(cases):
 
 def test_recorded_rows(bundled):
     assert counts([case for case in bundled if not case.synthetic]) == (500, 403, 9, 91)
-    assert load(["bundled"]).cases == bundled
+    assert load(["bundled"]).cases == load([]).cases
 
 
 def test_synthetic_rows_are_small_and_cover_every_operator(bundled):

@@ -81,7 +81,11 @@ def test_an_ambiguous_id_is_refused(bundled):
 
 
 def test_a_limit_covers_every_operator_first(bundled):
-    assert len({case.op for case in select(bundled, limit=180)}) == 180
+    def ops(cases):
+        return {call.op for case in cases for call in case.program.calls}
+
+    assert ops(select(bundled, limit=len(ops(bundled)))) == ops(bundled)
+    assert len(ops(select(bundled, limit=40))) >= 100
 
 
 def test_a_limit_covers_kinds_of_call_before_more_sizes():
