@@ -15,6 +15,7 @@ from difftest.runner.investigation import Blame, Lab, Script
 
 from .dynamo import compiling, parse_options, require_dynamo
 from .inductor_blame import Inquiry
+from .inductor_build import build_quickly
 from .torch_script import compiled_script
 from .versions import torch_versions
 
@@ -42,6 +43,7 @@ class Inductor:
         self._target = target
         # One case has few kernels, and a pool of compile processes would only compete with the other workers.
         config.compile_threads = 1
+        build_quickly()
         # CUDA graphs reuse their outputs' memory, which would defeat the checks of aliasing.
         tuned = list_mode_options("max-autotune-no-cudagraphs") if "max-autotune" in target.variants else {}
         self._options: dict[str, Any] = tuned | parse_options(target.options)
