@@ -27,6 +27,7 @@ LARGEST_ROW = 2**23 + 2**21
 LARGEST_CHAIN = 2**22
 # Real vocabularies are up to five times this, which changes only one size.
 VOCABULARY = 32000
+LABELS = {number: str(number) for number in range(1000)}
 
 Step = Callable[[], object]
 
@@ -101,18 +102,18 @@ def mixtral() -> Step:
 
 
 def vit() -> Step:
-    model = hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=1, num_labels=1000))
+    model = hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=1, id2label=LABELS))
     return _training(model, torch.optim.AdamW, pixel_values=torch.randn(2, 3, 224, 224), labels=torch.tensor([7, 940]))
 
 
 def convnext() -> Step:
-    model = hf.ConvNextV2ForImageClassification(hf.ConvNextV2Config(depths=[1, 1, 1, 1], num_labels=1000))
+    model = hf.ConvNextV2ForImageClassification(hf.ConvNextV2Config(depths=[1, 1, 1, 1], id2label=LABELS))
     images = torch.randn(2, 3, 224, 224).contiguous(memory_format=torch.channels_last)
     return _training(model, torch.optim.SGD, pixel_values=images, labels=torch.tensor([7, 940]))
 
 
 def resnet() -> Step:
-    model = hf.ResNetForImageClassification(hf.ResNetConfig(depths=[1, 1, 1, 1], num_labels=1000))
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(depths=[1, 1, 1, 1], id2label=LABELS))
     return _training(model, torch.optim.SGD, pixel_values=torch.randn(2, 3, 224, 224), labels=torch.tensor([7, 940]))
 
 
@@ -122,7 +123,7 @@ def whisper() -> Step:
 
 
 def t5() -> Step:
-    model = hf.T5ForConditionalGeneration(hf.T5Config(num_layers=1, decoder_start_token_id=0))
+    model = hf.T5ForConditionalGeneration(hf.T5Config.from_dict({"num_layers": 1, "decoder_start_token_id": 0}))
     return _training(
         model, torch.optim.AdamW, input_ids=_tokens(2, 41), attention_mask=_padded(2, 41), labels=_tokens(2, 17)
     )
