@@ -57,6 +57,7 @@ class WidenedRun:
         self._rules: list[tuple[Tensor, int, TensorRule]] = []
         self._input_storages: list[int] = []
         self._written: set[int] = set()
+        self._same_bits: list[list[Tensor]] = []
         self._has_sums = False
 
     def run(self, inputs: Sequence[Tensor], device: torch.device) -> Reference:
@@ -119,6 +120,7 @@ class WidenedRun:
                 bound = plus(bound, distance(alternative, tensor))
             bound = plus(bound, flushing(tensor, limits.flush_below))
             self._ledger.set(tensor, _after_storing(tensor, bound, self._dtype(tensor)))
+        self._open_other_dtypes(written_tensors(op, arguments))
         self._note_latitude(index, analysis, op, arguments, tensors_in(result))
         return result
 
@@ -164,7 +166,21 @@ class WidenedRun:
         self._stored_as[result.untyped_storage()] = dtype
         bound = self._ledger.get(tensor)
         self._ledger.set(result, OPEN if bound is not None and bound.any() else None)
+        groups = [group for group in self._same_bits if any(_share(tensor, other) for other in group)]
+        if not groups:
+            groups.append([])
+            self._same_bits += groups
+        groups[0] += [tensor, result]
         return result
+
+    def _open_other_dtypes(self, targets: list[Tensor]) -> None:
+        """A write also changes the views of its memory in other dtypes, which here are copies. Its bits are open."""
+        for target in targets:
+            for group in self._same_bits:
+                if any(_share(target, tensor) for tensor in group):
+                    for other in (tensor for tensor in group if not _share(target, tensor)):
+                        self._ledger.set(other, OPEN)
+                        self._written.add(other.untyped_storage().data_ptr())
 
     def _note_latitude(
         self, index: int, analysis: Analysis, op: OpOverload, arguments: dict[str, Any], results: list[Tensor]
@@ -188,6 +204,10 @@ class WidenedRun:
                 self._ledger.set(indices, unsure(found, indices))
                 if not found.ordered:
                     self._ledger.set(results[0], OPEN)
+
+
+def _share(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _after_storing(value: Tensor, bound: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -208,3 +208,9 @@ def test_a_chain_stays_valid_when_scaled_into_an_op_whose_shapes_nothing_checks(
     ).program
     names = execute(scaled, draw(scaled), "cpu")
     assert names[scaled.outputs[0]].shape in (names["t"].flatten(0, 1).shape, (names["t"].shape[1], 3, 1, 1))
+
+
+def test_a_write_through_another_dtype_is_a_write_to_the_input(bench):
+    case = bench("x = T([2], i32, values=[1065353216]); r = aten.view.dtype(x, f32); aten.mul_.Tensor(r, 3); return r")
+    (out,) = case.run().outputs
+    assert [case.verdict(each) for each in (out, out / 3)] == ["match", "mismatch"]
