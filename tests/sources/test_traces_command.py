@@ -17,7 +17,7 @@ def test_the_bundled_traces_are_summarised_without_torch():
     lines = done.stdout.splitlines()
     assert done.returncode == 0
     assert lines[0].split() == ["operator", "cases", "rows", "models"]
-    assert lines[-1].endswith("synthetic), 180 ops, 91 models")
+    assert lines[-1].endswith("synthetic), 223 ops, 99 models")
     assert done.stdout.isascii()
     assert "\x1b" not in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
