@@ -1,5 +1,6 @@
 """Shapes and dtypes of a program's values, found without allocating them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.fx.experimental import _config as fx_config
 from difftest.aten.interpret import arguments, assign, tensors_in
 from difftest.aten.schema import TORCH_DTYPES, resolve
 from difftest.aten.tables import Arguments, named
-from difftest.program import Call, Program, TensorSpec
+from difftest.program import Call, Program, TensorSpec, format_program
 
 META = torch.device("meta")
 
@@ -72,6 +73,17 @@ class Shapes:
 
     def results(self) -> list[torch.Tensor]:
         return tensors_in([step.result for step in self.steps])
+
+
+def shapes_of(program: Program) -> Shapes:
+    """Shared between callers, who must not change it."""
+    # The text completes the key, since programs that differ only in 0 and 0.0 are equal.
+    return _remembered(program, format_program(program))
+
+
+@functools.lru_cache(maxsize=4)
+def _remembered(program: Program, text: str) -> Shapes:
+    return Shapes(program)
 
 
 def _detached(value: Any) -> Any:

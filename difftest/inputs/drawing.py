@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from difftest.aten import TORCH_DTYPES, flatten
-from difftest.aten.shapes import Shapes, Step
+from difftest.aten.shapes import Step, shapes_of
 from difftest.aten.tables import Arguments, base_name
 from difftest.inputs.adapting import NotRunnable
 from difftest.inputs.domains import Domain, Ordinary
@@ -38,7 +38,7 @@ class _Plan:
 @functools.lru_cache(maxsize=4)
 def _plan(program: Program, text: str) -> _Plan:
     """`text` completes the cache's key, since programs that differ only in 0 and 0.0 are equal."""
-    steps = Shapes(program).steps
+    steps = shapes_of(program).steps
     domains: dict[str, Domain] = {}
 
     def constrain(value: Any, domain: Any) -> None:

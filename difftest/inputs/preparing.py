@@ -1,5 +1,6 @@
 """The steps from a program as recorded to the program that runs."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from difftest.aten.shapes import Shapes
@@ -28,9 +29,13 @@ class Prepared:
 
     def dense(self) -> "Prepared":
         """The same without sparse tensors."""
+        return self._densified or self
+
+    @functools.cached_property
+    def _densified(self) -> "Prepared | None":
         notes = list(self.notes)
         program = densify(self.program, notes)
-        return self if len(notes) == len(self.notes) else _finish(program, notes, self.scaled)
+        return None if len(notes) == len(self.notes) else _finish(program, notes, self.scaled)
 
     def ran_as(self, *more_notes: str) -> str | None:
         """What was executed and why, or None if that is just what was recorded."""

@@ -26,6 +26,7 @@ from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plu
 from difftest.oracle.formulas import FORMULAS
 from difftest.oracle.latitude import UNINITIALISED, is_unconstrained, latitude
 from difftest.oracle.operation import Operation, Rule
+from difftest.oracle.scans import any_of
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "offset2bag", "repeats")
 
@@ -127,7 +128,7 @@ class Analysis(TorchDispatchMode):
         # No processor flushes f16 subnormals between the steps of one kernel.
         below = min(self.precision.flush_below, torch.finfo(torch.float32).tiny if self.depth else math.inf)
         bound = plus(bound, flushing(tensor, below))
-        return bound if bound is not None and bound.any() else None
+        return bound if bound is not None and any_of(bound) else None
 
     def _primitive(
         self, rule: Rule, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targets: list[Tensor]

@@ -12,6 +12,9 @@ from difftest.inputs.tensors import CHUNK, Index, chunks
 from difftest.oracle.arithmetic import all_finite, compared_as, ulp
 from difftest.oracle.errors import OPEN
 from difftest.oracle.expected import Expected
+from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_inf, is_nan, not_finite
+
+_FIRST_LOOK = 2**12
 
 
 @dataclass
@@ -28,11 +31,11 @@ class Block:
 
     @property
     def wrong(self) -> Tensor:
-        return self.error > self.allowance
+        return is_greater(self.error, self.allowance)
 
 
-def blocks(got: Tensor, expected: Expected) -> Iterator[Block]:
-    for index in chunks(got.shape):
+def blocks(got: Tensor, expected: Expected, limit: int = CHUNK) -> Iterator[Block]:
+    for index in chunks(got.shape, limit):
         bound = None if expected.bound is None else expected.bound[index].to(got.device)
         yield judged(index, got[index], expected.value[index].to(got.device), bound, expected.dtype)
 
@@ -46,25 +49,36 @@ def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtyp
     size, error = wanted.abs(), (got - wanted).abs()
     spacing = ulp(size, dtype)
     # The bound covers the computation and the final rounding. One more ULP covers a rounding that is not to nearest.
-    allowance = (
-        torch.zeros_like(size) if bound is None else (bound.to(size.dtype) + spacing).masked_fill_(bound == 0, 0.0)
-    )
+    allowance = torch.zeros_like(size) if bound is None else bound.to(size.dtype) + spacing
+    if bound is not None and bound.numel() and not bound.amin() > 0:
+        allowance.masked_fill_(is_equal(bound, 0), 0.0)
     if not all_finite(error):
-        largest = torch.finfo(dtype).max
-        same = (got == wanted) | (got.isnan() & wanted.isnan())
-        loose = ~wanted.isfinite() & ~got.isfinite() & ((allowance != 0) | dtype.is_complex)
-        overflows = got.isinf() & (size + allowance >= largest) & wanted.isfinite()
-        if not dtype.is_complex:
-            overflows &= (got.sign() == wanted.sign()) | (allowance - size >= largest)
-        error = error.nan_to_num_(math.inf, math.inf).masked_fill_(same | loose | overflows, 0.0)
+        places = not_finite(error)
+        excused = _is_excused(got[places], wanted[places], allowance[places], dtype)
+        error[places] = error[places].nan_to_num_(math.inf, math.inf).masked_fill_(excused, 0.0)
         spacing = spacing.nan_to_num_(1.0)
         allowance = allowance.nan_to_num_(0.0, torch.finfo(size.dtype).max)
     if bound is not None and not all_finite(bound):
         # An overflow on the way excuses much, but not a result that is clamped where it should be infinite.
-        clamped = is_clamped(got, wanted, dtype)
-        error.masked_fill_((bound == OPEN) & ~clamped, 0.0)
-        allowance.masked_fill_((bound == OPEN) & clamped, 0.0)
+        bound = bound.expand(error.shape)
+        places = not_finite(bound)
+        is_open, clamped = is_equal(bound[places], OPEN), is_clamped(got[places], wanted[places], dtype)
+        error[places] = error[places].masked_fill(is_open & ~clamped, 0.0)
+        allowance[places] = allowance[places].masked_fill(is_open & clamped, 0.0)
     return Block(index, got, wanted, error, allowance, spacing)
+
+
+def _is_excused(got: Tensor, wanted: Tensor, allowance: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where a difference that is not finite is no error."""
+    same = is_equal(got, wanted) | (is_nan(got) & is_nan(wanted))
+    loose = ~is_finite(wanted) & ~is_finite(got) & (~is_equal(allowance, 0) | dtype.is_complex)
+    overflows = is_inf(got) & is_finite(wanted)
+    if any_of(overflows):
+        size, largest = wanted.abs(), torch.finfo(dtype).max
+        overflows &= size + allowance >= largest
+        if not dtype.is_complex:
+            overflows &= (got.sign() == wanted.sign()) | (allowance - size >= largest)
+    return same | loose | overflows
 
 
 def is_clamped(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> Tensor:
@@ -74,7 +88,10 @@ def is_clamped(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def passes(got: Tensor, expected: Expected) -> bool:
-    return not any(block.wrong.any() for block in blocks(got, expected))
+    # Most tensors that fail do so in their first elements.
+    if got.numel() > 8 * _FIRST_LOOK and any_of(next(blocks(got, expected, _FIRST_LOOK)).wrong):
+        return False
+    return not any(any_of(block.wrong) for block in blocks(got, expected))
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
@@ -85,7 +102,7 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
-    return all(torch.equal(bits(first[index]), bits(second[index])) for index in chunks(first.shape, 16 * CHUNK))
+    return not any(any_of(bits(first[index]) ^ bits(second[index])) for index in chunks(first.shape))
 
 
 def divergence(got: Tensor, eager: Tensor, expected: Expected, finite: bool) -> tuple[float, ...]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from difftest.oracle.arithmetic import all_finite
+from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_nan, not_finite, taken
 
 OPEN = math.inf
 NOT_FINITE = 1.0
@@ -67,12 +68,16 @@ def distance(moved: Tensor, value: Tensor) -> Tensor:
     """The bound at `value` that admits `moved`."""
     if not (value.is_floating_point() or value.is_complex()):
         return torch.where(moved == value, 0.0, (moved.double() - value.double()).abs().clamp(min=1))
-    gap = (moved - value).abs()
+    gap = moved - value
+    gap = gap.abs() if gap.is_complex() else gap.abs_()
     if all_finite(gap):
         return gap
-    same = (moved == value) | (moved.isnan() & value.isnan())
-    neither = ~(moved.isfinite() | value.isfinite())
-    return gap.nan_to_num_(OPEN, OPEN).masked_fill_(neither, NOT_FINITE).masked_fill_(same, 0.0)
+    places = not_finite(gap)
+    moved, value = taken(places, moved, value)
+    same = is_equal(moved, value) | (is_nan(moved) & is_nan(value))
+    neither = ~(is_finite(moved) | is_finite(value))
+    gap[places] = gap[places].nan_to_num_(OPEN, OPEN).masked_fill_(neither, NOT_FINITE).masked_fill_(same, 0.0)
+    return gap
 
 
 def shifted(value: Tensor, bound: Tensor, sign: int) -> Tensor:
@@ -86,11 +91,21 @@ def shifted(value: Tensor, bound: Tensor, sign: int) -> Tensor:
     moved = torch.add(value, bound, alpha=sign)
     if all_finite(moved):
         return moved
-    other = torch.where(value.isnan(), sign * math.inf, math.nan).to(value.dtype)
-    moved = torch.where(~value.isfinite() & (bound > 0), other, moved)
+    places = not_finite(moved)
+    value, bound = taken(places, value, bound)
+    ends, finite, is_open = moved[places], is_finite(value), is_equal(bound, OPEN)
+    loose = ~finite & is_greater(bound, 0)
     # An open value may be NaN, and may be finite.
-    anything = torch.where(value.isfinite(), math.nan if sign > 0 else -math.inf, float(sign)).to(value.dtype)
-    return torch.where(bound == OPEN, anything, moved)
+    for where, end in (
+        (loose & is_nan(value), sign * math.inf),
+        (loose & ~is_nan(value), math.nan),
+        (is_open & finite, math.nan if sign > 0 else -math.inf),
+        (is_open & ~finite, sign),
+    ):
+        if any_of(where):
+            ends.masked_fill_(where, end)
+    moved[places] = ends
+    return moved
 
 
 def rounding(value: Tensor, relative: float, absolute: float) -> Tensor:
@@ -115,5 +130,7 @@ def flushing(value: Tensor, below: float) -> Tensor | None:
     if not below or not (value.is_floating_point() or value.is_complex()):
         return None
     size = value.abs()
+    if not size.numel() or size.amin() >= below:
+        return None
     lost = torch.where(size < below, size, 0.0)
-    return lost if lost.any() else None
+    return lost if any_of(lost) else None

@@ -1,6 +1,5 @@
 """The reference result of a program, computed within a bounded amount of memory."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from difftest.aten import execute, written
 from difftest.aten.foreach import unrolled
-from difftest.aten.shapes import Shapes
+from difftest.aten.shapes import Shapes, shapes_of
 from difftest.aten.tables import base_name
 from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import elements
@@ -20,23 +19,13 @@ from difftest.oracle.expected import Expected, Reference
 from difftest.oracle.latitude import latitude
 from difftest.oracle.slicing import Cut, cut_of
 from difftest.oracle.widened import WidenedRun
-from difftest.program import Program, Ref, TensorSpec, format_program
+from difftest.program import Program, Ref, TensorSpec
 
 SLICE_ELEMENTS = 2**21
 # The analysis of a composite operator holds about this many bytes for each element.
 _ANALYSIS_BYTES = 160
 # Inputs, a backend's copy of them, its outputs, eager's outputs, the reference and its bounds.
 _COPIES = 5
-
-
-@functools.lru_cache(maxsize=4)
-def _analyse_shapes(program: Program, text: str) -> Shapes:
-    return Shapes(program)
-
-
-def _shapes(program: Program) -> Shapes:
-    # The text completes the key, since programs that differ only in 0 and 0.0 are equal.
-    return _analyse_shapes(program, format_program(program))
 
 
 def _only_moves(shapes: Shapes) -> bool:
@@ -56,7 +45,7 @@ def _cut(shapes: Shapes) -> Cut | None:
 
 def memory_needed(program: Program, nbytes: int) -> int:
     """An estimate of the bytes that it takes to check a program whose own tensors have `nbytes`."""
-    shapes = _shapes(program)
+    shapes = shapes_of(program)
     size = elements(program, shapes)
     at_once = min(size, 2 * SLICE_ELEMENTS) if _only_moves(shapes) or _cut(shapes) else size
     return _COPIES * nbytes + _ANALYSIS_BYTES * at_once
@@ -71,7 +60,7 @@ def reference(
 ) -> Reference:
     """`dtypes` are those of eager's outputs, if it gave any. Raises whatever the operators raise."""
     program = unrolled(program)
-    device, shapes = torch.device(device), _shapes(program)
+    device, shapes = torch.device(device), shapes_of(program)
     named = dict(zip(program.outputs, dtypes, strict=False))
     size = elements(program, shapes)
     if size > 2 * SLICE_ELEMENTS:
@@ -118,7 +107,7 @@ def _in_slices(
             for (name, spec), t in zip(program.inputs, parts, strict=True)
         ]
         piece = replace(program, inputs=tuple(specs))
-        found = WidenedRun(piece, _shapes(piece), arithmetic, named).run(parts, device)
+        found = WidenedRun(piece, shapes_of(piece), arithmetic, named).run(parts, device)
         for n, expected in enumerate(found.outputs):
             outputs[n] = _joined(outputs.get(n), expected, output_dims[n], start, length)
         for n, expected in found.written.items():
