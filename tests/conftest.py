@@ -1,7 +1,9 @@
+import getpass
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,13 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 TESTS = Path(__file__).parent
+# Compiled kernels are shared by all tests, and by later runs of them.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_cache(tmp_path_factory):
+    os.environ["DIFFTEST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @dataclass
@@ -41,7 +50,9 @@ class Command:
         self._folders = folders
 
     def options(self, args, env):
-        environment = os.environ | {"PYTHONPATH": str(TESTS)} | {key: str(value) for key, value in (env or {}).items()}
+        """Unless `env` names a cache, the command gets an empty one, and so really runs its programs."""
+        own = {"PYTHONPATH": str(TESTS), "DIFFTEST_CACHE_DIR": str(self._folders.mktemp("cache"))}
+        environment = os.environ | own | {key: str(value) for key, value in (env or {}).items()}
         return {"args": [sys.executable, "-m", "difftest", *map(str, args)], "env": environment, "text": True}
 
     def __call__(self, *args, env=None, cwd=None, out=None):

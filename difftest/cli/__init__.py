@@ -9,6 +9,7 @@ import typer
 
 from difftest import __version__
 from difftest.cli import fuzz
+from difftest.cli.cache import cache
 from difftest.cli.capture import capture
 from difftest.cli.compare import compare
 from difftest.cli.doctor import doctor
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode="rich" if sys.stdout.isatty() else None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, traces, report, triage, compare, doctor):
+for command in (run, traces, report, triage, compare, doctor, cache):
     app.command()(command)
 # Whatever follows the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(capture)

@@ -1,5 +1,6 @@
 """All that decides a run's results. A run is resumed only if none of it has changed."""
 
+import functools
 import hashlib
 import importlib.util
 from collections.abc import Mapping, Sequence
@@ -14,12 +15,17 @@ from difftest.sources import Case
 from difftest.store import CaseRecord
 
 
+@functools.cache
+def own_packages() -> list[Path]:
+    specs = map(importlib.util.find_spec, ("difftest", "difftest_backends"))
+    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+
+
 def build() -> str:
     """difftest's version, with a hash of its code and of its adapters', which tells edited checkouts apart."""
     digest = hashlib.sha256()
-    for package in ("difftest", "difftest_backends"):
-        spec = importlib.util.find_spec(package)
-        for path in sorted(Path(spec.origin).parent.rglob("*.py")) if spec and spec.origin else ():
+    for package in own_packages():
+        for path in sorted(package.rglob("*.py")):
             digest.update(path.read_bytes())
     return f"{__version__}+{digest.hexdigest()[:10]}"
 

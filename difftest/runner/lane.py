@@ -3,20 +3,24 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from difftest.program import Program
+from difftest.program import Program, parse_program
 from difftest.runner.draws import Draws, answer, internal
 from difftest.runner.gates import Memory, Quiet
-from difftest.runner.messages import INTERNAL, InternalFault, Outcome, Plan, WorkerLost, failure
-from difftest.runner.outcomes import combined, weakness
+from difftest.runner.messages import INTERNAL, Footprint, InternalFault, Outcome, Plan, Source, WorkerLost, failure
+from difftest.runner.outcomes import against_floor, combined, is_lasting, weakness
 from difftest.runner.processes import Worker
 from difftest.runner.settings import EAGER, Settings
 from difftest.store import COMPARED, Result
 
 Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
+# Told when a case has ended: what each backend newly used, and the backends whose results another run would repeat.
+Witness = Callable[[str, Program, Mapping[str, Footprint], Collection[str]], None]
+
+_TRIVIAL = parse_program("x = T([64], f32)\nr = aten.add.Tensor(x, x)\nreturn r")
 
 
 @dataclass
@@ -28,6 +32,9 @@ class Lane:
     exhibit: Path
     quiet: Quiet
     memory: Memory
+    witness: Witness | None = None
+    floors: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Each backend's timing of a trivial op. Only eager's side, if it cannot run that op."""
 
     def call(self, label: str, method: str, *args: Any) -> Any:
         with self.quiet.working():
@@ -35,10 +42,33 @@ class Lane:
 
     def run(self, case: str, program: Program, done: Collection[tuple[str, str, str]], sink: Sink) -> None:
         """Give the sink each result of the case that is not `done`, a profile at a time."""
+        for label in self.workers if self.settings.timing else ():
+            if any((case, label, profile) not in done for profile in self.settings.values):
+                self._find_floor(label)
         _CaseRun(self, case, program, done, sink).run()
-        self.exhibit.unlink(missing_ok=True)
-        for worker in self.workers.values():
-            worker.recycle()
+        with self.quiet.working():
+            self.exhibit.unlink(missing_ok=True)
+            for worker in self.workers.values():
+                worker.recycle()
+
+    def _find_floor(self, label: str) -> None:
+        """Between cases, since a worker holds one compiled program at a time."""
+        if label not in self.floors:
+            timed = answer(lambda: self.call(label, "ready", _TRIVIAL))
+            if timed.verdict == "match":
+                with self.quiet.timing():
+                    timed = answer(lambda: self.workers[label].call("time", _TRIVIAL, True))
+            if timed.verdict == "match" or label == EAGER:
+                self.floors[label] = timed.fields if timed.verdict == "match" else {}
+            else:
+                self._find_floor(EAGER)
+                self.floors[label] = {key: us for key, us in self.floors[EAGER].items() if key == "eager_time_us"}
+
+
+def _cites_others(found: Mapping[str, Outcome], wanted: Collection[str]) -> bool:
+    """Whether a reason depends on what the backends that were not asked would have given."""
+    eager_is_wrong = EAGER in wanted and EAGER in found and found[EAGER].verdict == "mismatch"
+    return eager_is_wrong or any(outcome.fields.get("suspect") for outcome in found.values())
 
 
 class _CaseRun:
@@ -50,6 +80,9 @@ class _CaseRun:
         self._ended = self._draws.ended
         self._speed: dict[str, dict[str, Any]] = {}
         self._plan = Plan()
+        self._asked = {EAGER}
+        self._doubtful: set[str] = set()
+        self._retried: set[str] = set()
 
     def run(self) -> None:
         lane = self._lane
@@ -72,12 +105,54 @@ class _CaseRun:
                 wanted = [label for label in lane.workers if (self._case, label, profile) not in self._done]
                 if wanted:
                     self._profile(profile, wanted)
+            if lane.witness is not None:
+                self._testify(lane.witness)
             for label in self._speed if lane.device == "cuda" or lane.settings.full_size else ():
                 with contextlib.suppress(WorkerLost):
                     lane.call(label, "release")
 
     def _end_all(self, outcome: Outcome) -> None:
         self._ended |= dict.fromkeys(self._lane.workers.keys() - self._ended.keys(), outcome)
+
+    def _testify(self, witness: Witness) -> None:
+        lane, footprints = self._lane, {}
+        # Another backend's lost worker would be started just to be asked.
+        for label in self._asked - (self._doubtful - {EAGER}):
+            try:
+                footprints[label], ran_it = lane.call(label, "footprint", self._program)
+            except (WorkerLost, InternalFault):
+                self._doubtful |= set(lane.workers) if label == EAGER else {label}
+            else:
+                self._doubtful |= set() if ran_it or label == EAGER else {label}
+        with lane.quiet.working():
+            witness(self._case, self._program, footprints, lane.workers.keys() - self._doubtful)
+
+    def _doubt(self, label: str, outcome: Outcome) -> None:
+        """Every result rests on eager's worker, though a crash of eager's that recurs costs the others nothing."""
+        if not is_lasting(outcome):
+            is_own = label != EAGER or (outcome.verdict == "crash" and outcome.fields.get("flaky") is False)
+            self._doubtful |= {label} if is_own else set(self._lane.workers)
+
+    def _draw(self, source: Source, wanted: list[str]) -> dict[str, Outcome] | Outcome:
+        lane = self._lane
+        found = self._draws.run(source, [label for label in wanted if label != EAGER])
+        if isinstance(found, dict) and len(wanted) < len(lane.workers) and _cites_others(found, wanted):
+            found = self._draws.run(source, [label for label in lane.workers if label != EAGER])
+        if not isinstance(found, dict):
+            self._doubt(EAGER, found)
+            return found
+        self._asked |= found.keys()
+        for label, outcome in found.items():
+            self._doubt(label, outcome)
+        errors = {label for label in wanted if label in found and found[label].verdict == "error"} - self._retried
+        if errors and lane.witness is not None and lane.settings.cache:
+            # Mismatches and crashes have been rerun already. An error too must recur before it is cached.
+            self._retried |= errors
+            again = self._draws.run(source, sorted(errors - {EAGER}))
+            for label in errors:
+                if not isinstance(again, dict) or label not in again or again[label].verdict != "error":
+                    self._doubtful |= set(lane.workers) if label == EAGER else {label}
+        return found
 
     def _profile(self, profile: str, wanted: list[str]) -> None:
         lane = self._lane
@@ -86,7 +161,7 @@ class _CaseRun:
         for index in range(self._plan.draws.get(profile, 0)):
             if all(label in self._ended for label in wanted):
                 break
-            found = self._draws.run((profile, index), [label for label in wanted if label != EAGER])
+            found = self._draw((profile, index), wanted)
             if isinstance(found, dict):
                 for label, outcome in found.items():
                     if outcome.fatal:
@@ -100,7 +175,10 @@ class _CaseRun:
         # A draw that eager rejects is no valid input. The profile is skipped only if it has no other.
         ended = {label: [outcome] for label, outcome in self._ended.items()}
         outcomes = {label: combined(seen[label] + ended.get(label, []) or refusals) for label in wanted}
-        self._time(outcomes)
+        eager_works = EAGER not in self._ended and all(outcome.verdict in COMPARED for outcome in seen[EAGER])
+        self._time(outcomes, eager_works)
+        for label, outcome in (*self._ended.items(), *outcomes.items()):
+            self._doubt(label, outcome)
         settings, weak = lane.settings, weakness(seen[EAGER])
         common = {"device": lane.device, "dtype": settings.dtype, "seed": settings.seed, "threads": settings.threads}
         results = []
@@ -109,21 +187,23 @@ class _CaseRun:
             if outcome.verdict in COMPARED:
                 fields |= {"weak": weak, **self._speed.get(label, {})}
             results.append(Result(self._case, label, profile, outcome.verdict, **fields))
-        self._sink(results, {(self._case, label): outcome.code for label, outcome in outcomes.items() if outcome.code})
+        with lane.quiet.working():
+            self._sink(results, {(self._case, label): o.code for label, o in outcomes.items() if o.code})
 
-    def _time(self, outcomes: dict[str, Outcome]) -> None:
+    def _time(self, outcomes: dict[str, Outcome], eager_works: bool) -> None:
         labels = [label for label, o in outcomes.items() if o.verdict in COMPARED and label not in self._speed]
         self._speed |= {label: {} for label in labels}
         if not labels or not self._lane.settings.timing:
             return
-        eager_works = EAGER not in self._ended and (EAGER not in outcomes or outcomes[EAGER].verdict in COMPARED)
         with self._lane.quiet.timing():
             for label in labels:
                 time = functools.partial(self._lane.workers[label].call, "time", self._program)
                 timed = answer(functools.partial(time, eager_works))
+                if timed.verdict != "match":
+                    self._doubtful.add(label)
                 if timed.verdict == "crash" and eager_works and label != EAGER:
                     timed = answer(functools.partial(time, False))  # eager ran in that process too
                 if timed.verdict == "match":
-                    self._speed[label] = timed.fields
+                    self._speed[label] = against_floor(timed.fields, self._lane.floors[label])
                 elif outcomes[label].verdict != "mismatch":
                     outcomes[label] = timed

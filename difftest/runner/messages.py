@@ -9,6 +9,16 @@ Source = tuple[str, int] | Path
 
 
 @dataclass
+class Footprint:
+    """What a worker's backend has used."""
+
+    used: dict[str, bool] = field(default_factory=dict)
+    """Names for `stamp`, and whether each existed."""
+    doubt: str | None = None
+    """Why the backend may depend on more than that."""
+
+
+@dataclass
 class Hello:
     """A worker's first answer."""
 
@@ -19,6 +29,7 @@ class Hello:
     problem: str | None = None
     """Why the backend cannot run."""
     not_installed: bool = False
+    footprint: Footprint | None = None
 
 
 @dataclass

@@ -1,12 +1,38 @@
 """From the outcomes of a profile's draws to the fields of its one result."""
 
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from difftest.runner.messages import INTERNAL, Outcome
 from difftest.runner.settings import EAGER
 from difftest.store import COMPARED, VERDICTS
 
 _LARGEST = ("max_abs", "max_rel", "max_ulp", "ref_max_ulp")
+_FLOORS = 3
+# Reasons that tell of the machine's state at the time, or of a process that was lost on the way to another verdict.
+_PASSING = re.compile(
+    r"too large|out of memory|enough memory|allocat|bad_alloc|MemoryError|RESOURCE_EXHAUSTED|ALLOC_FAILED|No space|"
+    r"quota|temporarily|open files|Errno|OSError|ImportError|Permission denied|No such file|killed|signal|"
+    r"time.?out|timed out|the process |no answer within|context was lost|started again",
+    re.IGNORECASE,
+)
+
+
+def is_lasting(outcome: Outcome) -> bool:
+    """Whether nothing suggests that another run would give something else."""
+    fields = outcome.fields
+    if outcome.verdict in ("crash", "timeout") or fields.get("flaky") or fields.get("kind") == INTERNAL:
+        return False
+    return outcome.verdict in COMPARED or not _PASSING.search(fields.get("reason") or "")
+
+
+def against_floor(timed: Mapping[str, float], floor: Mapping[str, float]) -> dict[str, Any]:
+    """A case's timing fields, with those that follow from the timing of a trivial op."""
+    floors = {"floor_us": floor.get("time_us"), "eager_floor_us": floor.get("eager_time_us")}
+    # The slower side decides: a backend that brings real work down to its floor has earned its speedup.
+    slower = max(timed["time_us"], timed.get("eager_time_us", 0))
+    return {**timed, **floors, "overhead_only": slower < _FLOORS * max(time or 0 for time in floors.values())}
 
 
 def _rank(outcome: Outcome) -> int:

@@ -20,7 +20,8 @@ from difftest.oracle.arithmetic import widened
 from difftest.program import Program, format_program, parse_program
 from difftest.runner import timing
 from difftest.runner.failures import outcome_of, poisons_device, summary
-from difftest.runner.messages import OWN_PHASE, Outcome, Poisoned
+from difftest.runner.footprint import Tracker
+from difftest.runner.messages import OWN_PHASE, Footprint, Outcome, Poisoned
 from difftest.runner.parcels import load
 from difftest.runner.protocol import Backend, Executable, Unavailable
 from difftest.runner.settings import Settings
@@ -44,6 +45,8 @@ class Exhibit:
 
 
 class Service:
+    tracker: Tracker
+
     def __init__(self, backend: Backend, settings: Settings, device: str, announce: Callable[[str], None]) -> None:
         self.backend = backend
         self.settings = settings
@@ -199,17 +202,36 @@ class Service:
 
         return lab.TASKS[task](self, self.prepared(program), load(path), *args)
 
+    def footprint(self, program: Program) -> tuple[Footprint, bool]:
+        """What the backend has newly used, and whether this process is the one that ran the program."""
+        return self.tracker.news(), self._text == format_program(program)
+
+    def ready(self, program: Program) -> Outcome:
+        """Compile the program ahead of `time`, while other lanes may still work."""
+        prepared = self.prepared(program)
+        try:
+            self._compiled(prepared, draw(prepared.program, self.settings.seed))
+        except BackendRaised as raised:
+            return raised.outcome
+        return Outcome("match")
+
     def time(self, program: Program, against_eager: bool) -> Outcome:
         """The timing fields. Eager runs the very program that this backend runs."""
         prepared = self.prepared(program)
         inputs = draw(prepared.program, self.settings.seed)
-        writes = any(written(step.op, vars(step.arguments)) for step in Shapes(prepared.program).steps)
+        shapes = Shapes(prepared.program)
+        writes = any(written(step.op, vars(step.arguments)) for step in shapes.steps)
         forward = to_graph(prepared.program, self.device).forward
         try:
             sides = [self._compiled(prepared, inputs), *[Executable(lambda tensors: forward(*tensors))] * against_eager]
             pristine = self.copies(inputs)
             with self.backend_work("being timed"):
-                clocks = [timing.Clock(side, pristine, writes, self.synchronise, self.announce) for side in sides]
-                return Outcome("match", timing.measure(*clocks))
+                flush = timing.cache_flusher(self.device)
+                fields = timing.measure(
+                    *(timing.Clock(side, pristine, writes, self.synchronise, self.announce, flush) for side in sides)
+                )
         except BackendRaised as raised:
             return self.failed(prepared, raised)
+        if sides[0].executed_as != "view" and (moved := timing.traffic(prepared.program, shapes)):
+            fields["gb_per_s"] = moved / fields["time_us"] / 1000
+        return Outcome("match", fields)

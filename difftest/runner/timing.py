@@ -5,9 +5,13 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
+from difftest.aten.interpret import tensors_in
+from difftest.aten.shapes import Shapes
 from difftest.inputs import copy_of
+from difftest.program import Program
 from difftest.runner.protocol import Executable
 
 # Six pairs are the fewest that give the median a 95% interval.
@@ -16,6 +20,28 @@ _TIGHT = 1.05
 _TIME_CAP = 0.05
 _SHORT_US = 1000
 _HEARTBEAT = 0.25
+# For a torch that does not report the size of a GPU's L2 cache.
+_L2_BYTES = 2**27
+
+
+def cache_flusher(device: str) -> Callable[[], object]:
+    """What evicts a GPU's L2 cache. A CPU's caches are flushed for no backend."""
+    if device != "cuda":
+        return lambda: None
+    size = getattr(torch.cuda.get_device_properties(torch.cuda.current_device()), "L2_cache_size", _L2_BYTES)
+    return torch.empty(2 * size, dtype=torch.uint8, device=device).zero_
+
+
+def traffic(program: Program, shapes: Shapes) -> int | None:
+    """The bytes of the inputs and outputs, with a broadcast counted once. None if the outputs' sizes are unknown."""
+    tensors = tensors_in([shapes.names[name] for name in (*dict(program.inputs), *program.outputs)])
+    if not shapes.complete or any(tensor.layout != torch.strided for tensor in tensors):
+        return None
+    return sum(
+        tensor.element_size()
+        * math.prod(n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        for tensor in tensors
+    )
 
 
 class Clock:
@@ -28,28 +54,26 @@ class Clock:
         writes: bool,
         synchronise: Callable[[], None],
         announce: Callable[[str], None],
+        flush: Callable[[], object],
     ) -> None:
         self._executable, self._inputs, self._writes = executable, inputs, writes
-        self._synchronise, self._announce = synchronise, announce
+        self._synchronise, self._announce, self._flush = synchronise, announce, flush
         self._announced = time.perf_counter()
         self._load()
 
     def _load(self) -> None:
         self._loaded = None
-        self._tensors = [copy_of(tensor) for tensor in self._inputs]
+        # Where they can, both sides read the very same memory, so neither is luckier in its alignment or its pages.
+        self._tensors = [copy_of(tensor) if self._writes else tensor for tensor in self._inputs]
         self._loaded = self._executable.load(self._tensors)
 
     def __call__(self) -> float:
-        # A short call that follows the other side's would mostly measure cold caches.
-        first = self._once()
-        return self._once() if first < _SHORT_US else first
-
-    def _once(self) -> float:
         if self._writes:  # repeating an in-place op would drift toward zeros, subnormals or infinities
             self._load()
         if time.perf_counter() - self._announced > _HEARTBEAT:  # --timeout is for one call, not for all of them
             self._announce("being timed")
             self._announced = time.perf_counter()
+        self._flush()
         self._synchronise()
         start = time.perf_counter_ns()
         result = self._executable.run(self._loaded)
@@ -71,14 +95,16 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
 def measure(backend: Callable[[], float], eager: Callable[[], float] | None = None) -> dict[str, float]:
     """The timing fields of a result. Pairs are taken until the interval is tight, or the time cap is reached."""
     clocks = [backend] if eager is None else [backend, eager]
-    for clock in clocks:
-        clock()
+    # A short call that follows the other side's would mostly measure cold caches. Both sides get the same remedy.
+    is_short = min(clock() for clock in clocks * 2) < _SHORT_US
     samples: dict[object, list[float]] = {clock: [] for clock in clocks}
     deadline = time.perf_counter() + _TIME_CAP
     while True:
         # Whichever goes first finds colder caches, so they take turns.
         clocks.reverse()
         for clock in [*clocks, *reversed(clocks)]:
+            if is_short:
+                clock()
             samples[clock].append(clock())
         ratios = [theirs / ours for theirs, ours in zip(samples[eager or backend], samples[backend], strict=True)]
         low, high = median_interval(ratios)

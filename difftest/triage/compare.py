@@ -9,6 +9,7 @@ from difftest.runner.symptoms import Symptom
 from difftest.store import FINDINGS, PASSED, CaseRecord, Result, StoredRun
 from difftest.store.changes import KINDS, Change, Comparison, Speed
 from difftest.store.database import differences
+from difftest.store.merging import is_mixed
 from difftest.triage.speed import Timing, is_slower, margin, stall
 
 _INPUTS = ("seed", "dtype", "full-size", "device")
@@ -44,7 +45,8 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
             changes.append(_change(new.cases, None, result, "new finding", False, _outcome(result)))
 
     speeds = {}
-    for backend in new.backends if not other_clock else ():
+    mixed = is_mixed(first) or is_mixed(second)
+    for backend in new.backends if not (other_clock or mixed) else ():
         if backend != EAGER and (timed := _timed([pair for pair in pairs if pair[1].backend == backend])):
             timings = [timing for _, timing in timed]
             ratio = statistics.geometric_mean(later.speedup / earlier.speedup for earlier, later in timings)
@@ -56,6 +58,10 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
         caveats.append(f"The runs differ in {' and '.join(other_inputs)}, so a change need not be a backend's doing.")
     if other_clock:
         caveats.append(f"Speed is not compared, because the runs differ in {' and '.join(other_clock)}.")
+    elif mixed:
+        caveats.append("Speed is not compared, because the runs' cases were spread over different hardware.")
+    elif cached := len({(now.case, now.backend) for _, now in pairs if now.cached and now.speedup}):
+        caveats.append(f"{cached:,} timings of {new_name} are from the cache and not compared: run it with --no-cache.")
     return Comparison(
         old=old_name,
         new=new_name,
@@ -133,6 +139,8 @@ def _timed(pairs: Sequence[_Pair]) -> list[tuple[_Pair, tuple[Timing, Timing]]]:
     """One entry for each case, whose profiles carry the same timing."""
     timed: dict[str, tuple[_Pair, tuple[Timing, Timing]]] = {}
     for old, new in pairs:
+        if new.cached:  # it was measured at another time, so it says nothing about this run
+            continue
         if old.elements == new.elements and (then := Timing.of(old)) and (now := Timing.of(new)):
             timed.setdefault(new.case, ((old, new), (then, now)))
     return list(timed.values())

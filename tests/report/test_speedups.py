@@ -1,0 +1,38 @@
+from dataclasses import replace
+
+import pytest
+from stored_runs import case, result, store
+
+from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
+from difftest.runner.outcomes import against_floor
+
+
+def test_means_leave_out_what_measures_no_work_and_weigh_a_models_calls(tmp_path):
+    results = [
+        result("a", speedup=2.0),
+        result("a", values="special", speedup=2.0),
+        result("b", speedup=32.0),
+        result("view", speedup=99.0, executed_as="view"),
+        result("tiny", speedup=0.01, overhead_only=True),
+        result("wrong", speedup=99.0),
+        result("wrong", "mismatch", values="special", speedup=99.0),
+    ]
+    cases = [
+        replace(case("a"), models={"bert": 3}),
+        replace(case("b", "aten.sin.default"), models={"bert": 1, "vit": 5}),
+        *map(case, ("view", "tiny", "wrong")),
+    ]
+    run = store(tmp_path, results, cases)
+    mean = speedups_by_backend(run)["inductor"]
+    assert (mean.speedup, mean.cases, mean.left_out) == (pytest.approx(8), 2, {"view": 1, "overhead": 1, "wrong": 1})
+    for groups, expected in (
+        (speedups_by_op(run), {"aten.neg.default": 2, "aten.sin.default": 32}),
+        (speedups_by_model(run), {"bert": 4, "vit": 32}),
+    ):
+        assert {name: means["inductor"].speedup for name, means in groups.items()} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("ours", "eager", "marked"), [(45, 20, True), (35, 1000, False), (1000, 3, False)])
+def test_a_case_is_overhead_only_if_both_sides_are_near_the_floor(ours, eager, marked):
+    floor = {"time_us": 30, "eager_time_us": 2}
+    assert against_floor({"time_us": ours, "eager_time_us": eager}, floor)["overhead_only"] is marked
