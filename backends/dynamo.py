@@ -52,5 +52,9 @@ def compiling(program: Program, device: str, **settings: Any) -> Iterator[Callab
         yield lambda tensors: compiled(*tensors)
     except torch._dynamo.exc.Unsupported as error:
         raise Unsupported(f"Dynamo: {summary(error)}") from None
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        if "this is banned" in str(error):  # a write to a view whose elements may overlap
+            raise Unsupported(summary(error)) from None
+        raise
     if counters["stats"]["calls_captured"] == before:
         raise Unsupported("Dynamo captured no graph, so torch.compile would have run eager")

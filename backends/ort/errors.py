@@ -22,6 +22,7 @@ _REFUSALS = re.compile(
         [
             r"No ONNX function found",
             r"No decompositions registered",
+            r"this is banned",
             r"\bNOT_IMPLEMENTED\b",
             r"\bNotImplementedError\b",
             # ONNX's own definition of the operator lacks the dtype.

@@ -38,7 +38,7 @@ _ABSOLUTE = _names("sigmoid tanh erf erfc expm1 log log1p log2 log10 sin cos sin
 # These have zeros where no implementation keeps its relative accuracy.
 _ILL_CONDITIONED = re.compile("gamma|bessel|airy|polynomial")
 _POLES = {"div": "other", "true_divide": "other", "reciprocal": "self", "remainder": "other", "fmod": "other"}
-_ORDERS = _names("sort topk kthvalue median cummax cummin")
+_ORDERS = _names("sort topk kthvalue median cummax cummin amax amin max min maximum minimum fmax fmin clamp")
 _EMBEDS = _names("slice_scatter select_scatter diagonal_scatter")
 # On integers, the ends of an operand's bound say nothing of what these give between them.
 _SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
@@ -101,13 +101,20 @@ def moved(operation: Operation) -> Sequence[Tensor | None]:
     if name in ("_to_copy", "copy"):
         source = operation.arguments.src if name == "copy" else operation.arguments.self
         bounds[0] = plus(bounds[0], _undefined_cast(source, operation.results[0]))
-    elif name in _ORDERS and (below := operation.precision.flush_below) and operation.results[0].is_floating_point():
-        # Where subnormals compare as zero, they and the zeros come in any order.
-        bounds[0] = plus(bounds[0], (operation.results[0].abs() < below).double() * below)
+    elif name in _ORDERS:
+        bounds[0] = plus(bounds[0], _among_subnormals(operation))
     elif name in _EMBEDS and (undefined := _undefined_cast(operation.arguments.src, operation.results[0])) is not None:
         nowhere = torch.zeros_like(operation.results[0], dtype=torch.float64)
         bounds[0] = plus(bounds[0], operation.rerun({("self", 0): nowhere, ("src", 0): undefined})[0])
     return bounds
+
+
+def _among_subnormals(operation: Operation) -> Tensor | None:
+    """Where subnormals compare as zero, an operator that chooses by order may take any of them for a zero."""
+    result, below = operation.results[0], operation.precision.flush_below
+    return (
+        (result.abs() < below).double() * below if below and operation.bounds and result.is_floating_point() else None
+    )
 
 
 def _undefined_cast(source: Tensor, result: Tensor) -> Tensor | None:
@@ -151,7 +158,11 @@ def _between_the_ends(operation: Operation, name: str, bounds: dict[Key, Tensor]
     result = operation.results[0]
     if not is_inexact(result.dtype):
         is_scrambled = result.dtype != torch.bool and _SCRAMBLES.search(name)
-        return torch.where(sum(bounds.values()) > 0, OPEN, 0.0).double() if is_scrambled else None
+        return (
+            torch.where(functools.reduce(torch.add, bounds.values()) > 0, OPEN, 0.0).double() if is_scrambled else None
+        )
+    if name in _ORDERS:
+        return _among_subnormals(operation)
     if result.is_complex():
         return None
     x, bound = getattr(operation.arguments, "self", None), bounds.get(("self", 0), 0.0)

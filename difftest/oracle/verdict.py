@@ -11,11 +11,13 @@ from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.diagnosis import Diagnosis, diagnose
 from difftest.oracle.elements import blocks, divergence, passes, same_bits
+from difftest.oracle.error_profile import error_profile
 from difftest.oracle.expected import Distribution, Observation, Reference
 from difftest.oracle.pairs import Pair, pairs
 from difftest.oracle.patterns import is_bfloat, is_no_rounding, is_widespread, looks_rounded
 from difftest.oracle.positions import sample_problem
 from difftest.oracle.reference import reference as compute_reference
+from difftest.oracle.scans import any_of
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Judgement:
     max_rel: float | None = None
     max_ulp: float | None = None
     ref_max_ulp: float | None = None
+    error_profile: dict[str, Any] | None = None
 
 
 def judge(
@@ -66,7 +69,7 @@ def _measured(found: list[Pair]) -> tuple[Judgement, bool]:
     within, error = True, 0.0
     for pair in found:
         for block in blocks(pair.got, pair.expected):
-            within = within and not block.wrong.any()
+            within = within and not any_of(block.wrong)
             error = max(error, float((block.error / block.spacing).max()))
     judgement = Judgement("match", ref_max_ulp=error)
     if all(pair.eager is not None for pair in found):
@@ -126,6 +129,7 @@ def _described(figures: Judgement, verdict: str, candidates: list[Pair], cause: 
     if pair.eager is not None and same_bits(pair.got[diagnosis.worst], pair.eager[diagnosis.worst]):
         reason += "; eager is wrong in the same way"
     worst = {"tensor": pair.label, "index": list(diagnosis.worst), "value": f"{diagnosis.got:.4g}"}
+    figures = replace(figures, error_profile=error_profile(pair) if verdict == "mismatch" else None)
     return replace(figures, verdict=verdict, reason=reason, kind=kind and kind.split(",")[0], worst=worst)
 
 

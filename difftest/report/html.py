@@ -1,92 +1,66 @@
-"""One self-contained page: totals, an op-by-backend matrix, and every case."""
+"""One self-contained page. Its first screen is plain HTML; its scripts draw the other views from packed data."""
 
-import math
-from dataclasses import dataclass, field
+import base64
+import functools
+import hashlib
+import importlib.resources
+import importlib.util
+import urllib.parse
 from pathlib import Path
 
 import jinja2
 
-from difftest.report import wording
-from difftest.report.summary import Tally, by_backend, severity, title, worst_results
-from difftest.store import FINDINGS, VERDICTS, CaseRecord, Result, StoredRun
+from difftest.errors import UsageError
+from difftest.report import payload, tables, wording
+from difftest.report.problems import problems
+from difftest.report.speedups import speedups_by_model, worst_results
+from difftest.report.summary import by_backend
+from difftest.store import FINDINGS, VERDICTS, StoredRun
 from difftest.store.changes import Comparison
 from difftest.store.export import replace_file
+from difftest.triage.findings import read_findings
 
 REPORT_FILE = "index.html"
 COMPARISON_PAGE = "comparison.html"
-# Generated code is long, and a fault's first few cases show it as well as all of them.
-_LISTINGS_PER_CELL = 3
-_LONGEST_LISTING = 20_000
+_PAGE = "difftest.report.page"
+_SCRIPTS = ("dom.js", "data.js", "charts.js", "list.js", "finding.js", "case.js", "views.js")
 
 
-@dataclass
-class _Row:
-    case: CaseRecord
-    results: list[Result] = field(default_factory=list)
-    code: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def severity(self) -> int:
-        return max(map(severity, self.results))
-
-    @property
-    def ran_as(self) -> list[str]:
-        """Eager's text, then each note that a backend adds, under the backend's name."""
-        first = self.results[0].ran_as or ""
-        lines = first.splitlines()
-        for result in self.results[1:]:
-            lines += [
-                f"# {result.backend}: {n[2:]}"
-                for n in (result.ran_as or "").splitlines()
-                if n[:2] == "# " and n not in first
-            ]
-        return list(dict.fromkeys(lines))
-
-
-@dataclass
-class _Group:
-    name: str
-    cells: dict[str, Tally]
-    rows: list[_Row] = field(default_factory=list)
-
-
-def _groups(run: StoredRun) -> list[_Group]:
-    """One for each op, or each longer program. The worst come first, and so do their worst cases."""
-    rows: dict[str, _Row] = {}
-    for result in run.results:
-        rows.setdefault(result.case, _Row(run.cases[result.case])).results.append(result)
-    groups: dict[str, _Group] = {}
-    for row in sorted(rows.values(), key=lambda row: -row.severity):
-        name = title(row.case)
-        group = groups.setdefault(name, _Group(name, {backend: Tally() for backend in run.backends}))
-        group.rows.append(row)
-        for key, result in worst_results(row.results).items():
-            cell = group.cells[result.backend]
-            cell.add(result)
-            is_listed = result.verdict in (*FINDINGS, "skipped") and cell.verdicts[result.verdict] <= _LISTINGS_PER_CELL
-            if is_listed and key in run.code:
-                row.code[result.backend] = run.code[key][:_LONGEST_LISTING]
-    return sorted(groups.values(), key=lambda group: (-group.rows[0].severity, group.name))
-
-
-def _figure(value: float | None) -> str:
-    if value is None:
-        return ""
-    if math.isinf(value):
-        return "∞"
-    return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}"
+def _link(view: str, *path: str, **query: object) -> str:
+    parts = (urllib.parse.quote(part, safe="", errors="replace") for part in path)
+    return "/".join([f"#/{view}", *parts]) + (f"?{urllib.parse.urlencode(query, errors='replace')}" if query else "")
 
 
 def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("difftest.report", "."),
+        loader=jinja2.PackageLoader(_PAGE, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": _figure, "count": "{:,}".format}
-    return environment.get_template(name, globals={"wording": wording})
+    environment.filters |= {"count": "{:,}".format, "short": _without_namespace}
+    environment.globals |= {"wording": wording, "link": _link, "FINDINGS": FINDINGS}
+    return environment.get_template(name)
+
+
+def _without_namespace(title: str) -> str:
+    return " → ".join(op.removeprefix("aten.").removesuffix(".default") for op in title.split(" → "))
+
+
+def _digest(script: bytes) -> str:
+    """What lets the browser run this script and no other."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'"
+
+
+@functools.cache
+def _plotly() -> tuple[str, str]:
+    """plotly.js, packed, and its digest. Importing the package would take longer than all the rest."""
+    spec = importlib.util.find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise UsageError("the report needs plotly: install it with `pip install plotly`, then run `difftest report`")
+    script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+    return payload.packed(script), _digest(script)
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> Path:
@@ -95,18 +69,31 @@ def write_comparison(comparison: Comparison, folder: Path) -> Path:
 
 
 def write_report(run: StoredRun, folder: Path) -> Path:
-    identity, totals = run.meta["identity"], by_backend(run)
+    """With the findings that triage has left in the folder."""
+    worst, totals = worst_results(run.results), by_backend(run)
+    found = problems(run, read_findings(folder))
+    sources = (importlib.resources.files(_PAGE).joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    script = '"use strict";\n' + "\n".join(sources)
+    plotly, plotly_digest = _plotly()
+    data = {"index": payload.index(run, worst, found), "findings": payload.findings(found, folder), "plotly": plotly}
+    data |= {f"parcel-{number}": parcel for number, parcel in enumerate(payload.parcels(run, found))}
     page = _template("report.html.j2").generate(
         run=run,
+        identity=run.meta["identity"],
         comparison=run.comparison,
-        known=run.known,
-        identity=identity,
+        problems=list(enumerate(found)),
         totals=totals,
-        groups=_groups(run),
+        ops=tables.by_op(run, worst, found),
+        models=tables.by_model(run, worst),
+        model_speeds=speedups_by_model(run),
         verdicts=[v for v in reversed(VERDICTS) if v == "match" or any(t.verdicts[v] for t in totals.values())],
-        findings=sum(tally.verdicts[verdict] for tally in totals.values() for verdict in FINDINGS),
         finished=len({result.case for result in run.results}),
         scaled=len({result.case for result in run.results if result.scaled}),
+        skipped=len({case for (case, _), result in worst.items() if result.verdict == "skipped"}),
+        cached=sum(result.cached for result in run.results),
+        data=data,
+        script=script,
+        digests=f"{_digest(script.encode())} {plotly_digest}",
     )
     replace_file(folder / REPORT_FILE, page)
     return folder / REPORT_FILE

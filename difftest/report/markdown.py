@@ -45,6 +45,8 @@ def _lines(run: StoredRun) -> Iterator[str]:
     yield f"## difftest: {state} in {wording.counted(len(run.cases), 'case')}\n"
     if run.missing:
         yield f"**The run is unfinished:** {wording.counted(run.missing, 'result')} to go.\n"
+    for note in run.notes:
+        yield f"**Note:** {_code(note, in_table=False)}\n"
     shown = [v for v in VERDICTS if v == "match" or any(tally.verdicts[v] for tally in totals.values())]
     rows = [
         [_code(name), *(f"{t.verdicts[v]:,}" for v in shown), f"{t.speedup:.2f}x" if t.speedup else ""]

@@ -6,11 +6,7 @@ from dataclasses import dataclass, field
 from difftest.report.speedups import Mean, worst_results
 from difftest.store import VERDICTS, CaseRecord, Result, StoredRun
 
-__all__ = ["Tally", "by_backend", "severity", "title", "worst_results"]
-
-
-def severity(result: Result) -> int:
-    return VERDICTS.index(result.verdict)
+__all__ = ["Tally", "by_backend", "title", "worst_results"]
 
 
 def title(case: CaseRecord) -> str:

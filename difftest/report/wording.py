@@ -1,11 +1,25 @@
 """The sentences about known issues and comparisons that the terminal, Markdown and HTML share."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from difftest.store import KnownRecord
 from difftest.store.changes import Change, Comparison
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def main_versions(versions: Mapping[str, Mapping[str, str]]) -> list[tuple[str, str]]:
+    """The first library that each backend names."""
+    return list(dict.fromkeys(next(iter(each.items())) for each in versions.values() if each))
+
+
+def setting(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}: {setting(item)}" for key, item in value.items())
+    return ", ".join(map(setting, value)) if isinstance(value, list) else str(value)
 
 
 def known_state(record: KnownRecord) -> str:

@@ -70,6 +70,7 @@ class Result:
     overhead_only: bool = False
     gb_per_s: float | None = None
     cached: bool = False
+    error_profile: dict[str, Any] | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

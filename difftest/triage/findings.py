@@ -1,6 +1,7 @@
 """What triage stores: `findings/ID/`. Later releases may add fields to `finding.json`, and remove none."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -61,6 +62,14 @@ def folder_of(run: Path, finding: Finding) -> Path:
 
 def write_finding(run: Path, finding: Finding) -> None:
     replace_file(folder_of(run, finding) / RECORD, [json.dumps(asdict(finding), indent=2, allow_nan=False), "\n"])
+
+
+def copy_findings(runs: Iterable[Path], folder: Path) -> None:
+    """Those that the folder has already stay as they are."""
+    for run in runs:
+        for finding in read_findings(run):
+            if not folder_of(folder, finding).exists():
+                shutil.copytree(folder_of(run, finding), folder_of(folder, finding))
 
 
 def read_findings(run: Path) -> list[Finding]:

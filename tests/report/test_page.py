@@ -1,58 +1,174 @@
-"""The report in a real browser."""
+"""The report of a real, triaged run, in a real browser."""
 
+import csv
+import io
+import json
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 MARKUP = "<img src=x onerror=alert(1)>"
+FORMULA = "=1+1"
 TABLE = f"""\
 operator name,used in model,args
-aten.neg.default,{MARKUP},"((T([64], f32),), {{}})"
+aten.neg.default,{MARKUP},"((T([4, 16], f32),), {{}})"
+aten.neg.default,plain,"((T([300], f16),), {{}})"
+aten.cos.default,{FORMULA},"((T([8], f32),), {{}})"
 aten.sin.default,plain,"((T([32], f32),), {{}})"
+"""
+KERNELS = f"""\
+# </script>{MARKUP} it's
+def neg(x):
+    result = -x
+    result.view(-1)[-1] += 1
+    return result
+
+def cos(x):
+    raise ValueError("</script><script>alert(1)</script> is no cosine")
+
+KERNELS = {{"aten.neg": neg, "aten.cos": cos, "aten.sin": lambda x: x.sin()}}
 """
 
 
 @pytest.fixture(scope="module")
-def opened(cli):
+def run(cli):
+    backend = f"kernels:{cli.file(KERNELS, 'my kernels.py')}"
+    run = cli.run(cli.file(TABLE, "rows.csv"), "--backends", backend, "--values", "normal", "--triage")
+    assert run.status == 1, run.stderr
+    run.backend = backend
+    return run
+
+
+@pytest.fixture(scope="module")
+def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if program is None:
         assert not os.environ.get("CI"), "CI must install Chromium"
         pytest.skip("no Chromium on PATH")
-    run = cli.run(
-        cli.file(TABLE, "rows.csv"), "--backends", "compile:planted:wrong,compile:planted:raises", "--fail-on", "none"
-    )
-    assert run.status == 0
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
-        page, noise = browser.new_page(), []
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or noise.append(request.url))
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def visit(browser, run):
+    """Opens the report. The test fails if the page complains, asks for anything, or runs a user's markup."""
+    noise, pages = [], []
+
+    def open_at(address="", **settings):
+        page = browser.new_page(**settings)
+        page.on("request", lambda r: r.url.startswith(("file:", "data:", "blob:")) or noise.append(r.url))
         page.on("console", lambda message: noise.append(message.text))
+        page.on("pageerror", lambda error: noise.append(str(error)))
         page.on("dialog", lambda dialog: noise.append(dialog.message))
-        page.goto((run.out / "index.html").as_uri())
-        yield page, noise
-        browser.close()
+        page.goto((run.out / "index.html").as_uri() + address)
+        pages.append(page)
+        return page
+
+    yield open_at
+    for page in pages:
+        assert page.locator("img").count() == 0
+        page.close()
+    assert noise == []
 
 
-def test_the_matrix_puts_the_broken_op_first(opened):
-    page, _ = opened
-    assert page.inner_text("h1") == "2 findings in 2 cases"
+def case_of(run, op, dtype="f32"):
+    return next(r["case"] for r in run.results if r["op"] == f"aten.{op}.default" and dtype in r["args"])
+
+
+def test_the_first_screen_says_what_is_broken_even_without_scripts(visit):
+    page = visit(java_script_enabled=False)
+    assert page.inner_text("#overview h1") == "2 new findings in 4 cases"
+    first, second = page.locator("#new li").all_inner_texts()
+    assert all(words in first for words in ("mismatch", "neg", "2 cases, 2 models", "kernel:"))
+    assert "<script>alert(1)</script> is no cosine" in second
     rows = [row.locator("th, td").all_inner_texts() for row in page.locator("#matrix tbody tr").all()]
-    assert [[cell.split("\n")[0] for cell in row] for row in rows] == [
-        ["aten.neg.default", "1", "1 match", "1 mismatch", "1 error"],
-        ["aten.sin.default", "1", "1 match", "1 match", "1 match"],
+    assert rows == [["neg", "2 match", "2 mismatch"], ["cos", "1 match", "1 error"], ["sin", "1 match", "1 match"]]
+
+
+def test_the_heat_map_leads_to_a_case_and_its_reproducer(visit, run):
+    page = visit()
+    page.click("#matrix >> text=2 mismatch")
+    expect(page.locator("#count")).to_have_text("2 cases")
+    page.locator("#cases tr", has_text="f32[4,16]").locator("a").click()
+    expect(page.locator("#verdicts")).to_contain_text("1 of 64 elements differ")
+    expect(page.locator(".evidence .js-plotly-plot")).to_have_count(2)
+    expect(page.locator(".evidence tbody td").first).to_have_text("[3, 15]")
+    assert page.locator("#timings tbody tr").count() == 2
+    (script,) = run.out.glob("findings/*neg*/repro.py")
+    assert page.text_content("[id^=repro-]") == script.read_text()
+    with page.expect_download() as saved:
+        page.click("text=Save repro.py")
+    assert Path(saved.value.path()).read_text() == script.read_text()
+    page.click("text=Generated code")
+    shown = page.inner_text("#view")
+    assert f"# </script>{MARKUP} it's" in shown and shown.count(MARKUP) == 2  # in the code, and as a model
+
+
+def test_the_command_on_a_case_page_runs_just_that_case(visit, run, tmp_path):
+    case = case_of(run, "neg", "f16")
+    command = visit(f"#{case}").text_content("#rerun")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(["sh", "-c", command], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True)
+    assert done.returncode == 1, done.stderr
+    (results,) = tmp_path.glob("reports/*/results.jsonl")
+    again = [json.loads(line) for line in results.read_text().splitlines()]
+    before = [result for result in run.results if result["case"] == case]
+    assert [(r["case"], r["backend"], r["reason"]) for r in again] == [
+        (r["case"], r["backend"], r["reason"]) for r in before
     ]
 
 
-def test_the_matrix_leads_to_the_case_whose_text_stays_text(opened):
-    page, noise = opened
-    case = page.locator(".case").first
-    assert not case.is_visible()
-    page.click("#matrix >> text=aten.neg.default")
-    case.wait_for()
-    shown = case.text_content()
-    assert "1 of 64 elements differ" in shown and "\N{MULTIPLICATION SIGN}" in shown
-    assert MARKUP in shown and "<script>alert(1)</script>" in shown
-    assert page.locator("img, script").count() == 0
-    assert noise == []
+def test_an_operators_page_charts_each_backend(visit, run):
+    page = visit(color_scheme="dark")
+    page.click("#matrix >> text=neg")
+    expect(page.locator("#view .js-plotly-plot")).to_have_count(2)
+    expect(page.locator("#view .chart").first.locator(".legendtext")).to_have_text(["eager", run.backend])
+    expect(page.locator("#view .chart").first.locator(".scatterlayer .point")).to_have_count(4)
+    dark = page.evaluate("getComputedStyle(document.documentElement).backgroundColor")
+    page.click("#theme")
+    assert page.evaluate("getComputedStyle(document.documentElement).backgroundColor") == "rgb(255, 255, 255)" != dark
+
+
+def test_filters_work_by_keyboard_and_stay_in_the_link(visit):
+    page = visit()
+    page.keyboard.press("/")
+    expect(page.locator("[name=q]")).to_be_focused()
+    page.keyboard.type("plain")
+    page.select_option("[name=sort]", "elements")
+    expect(page.locator("#cases a")).to_have_text(["neg", "sin"])
+    page.click("text=Reverse")
+    shared = visit("#" + page.url.partition("#")[2])
+    expect(shared.locator("#cases a")).to_have_text(["sin", "neg"])
+    shared.select_option("[name=dtype]", "f16")
+    expect(shared.locator("#cases a")).to_have_text(["neg"])
+    shared.select_option("[name=verdict]", "error")
+    expect(shared.locator("#count")).to_have_text("0 cases")
+
+
+def test_a_model_leads_to_its_cases(visit):
+    page = visit("#/models")
+    page.locator("#by-model th").get_by_text(MARKUP).click()
+    expect(page.locator("#count")).to_have_text("1 case")
+    assert page.input_value("[name=model]") == MARKUP
+
+
+def test_the_export_follows_the_filters_and_holds_no_formula(visit):
+    page = visit("#/cases?verdict=error")
+    with page.expect_download() as saved:
+        page.click("text=Export CSV")
+    rows = list(csv.DictReader(io.StringIO(Path(saved.value.path()).read_text(encoding="utf-8-sig"))))
+    assert [(row["title"], row["verdict"], row["models"]) for row in rows] == [
+        ("cos", "match", f"'{FORMULA}"),
+        ("cos", "error", f"'{FORMULA}"),
+    ]
+
+
+def test_a_bad_link_shows_a_page_and_not_its_markup(visit):
+    expect(visit(f"#/case/%E0{MARKUP}").locator("#view h1")).to_have_text("No such case")
+    expect(visit("#/cases?sort=constructor&finding=99&page=x").locator("#count")).to_have_text("0 cases")
