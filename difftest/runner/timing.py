@@ -18,6 +18,8 @@ from difftest.runner.protocol import Executable
 _FEWEST, _MOST = 6, 200
 _TIGHT = 1.05
 _TIME_CAP = 0.05
+# An interval this wide shows that something got in the way, so more time is worth its cost.
+_DISTURBED, _LONGER_CAP = 1.5, 0.25
 _SHORT_US = 1000
 _HEARTBEAT = 0.25
 # For a torch that does not report the size of a GPU's L2 cache.
@@ -98,7 +100,7 @@ def measure(backend: Callable[[], float], eager: Callable[[], float] | None = No
     # A short call that follows the other side's would mostly measure cold caches. Both sides get the same remedy.
     is_short = min(clock() for clock in clocks * 2) < _SHORT_US
     samples: dict[object, list[float]] = {clock: [] for clock in clocks}
-    deadline = time.perf_counter() + _TIME_CAP
+    start = time.perf_counter()
     while True:
         # Whichever goes first finds colder caches, so they take turns.
         clocks.reverse()
@@ -109,7 +111,8 @@ def measure(backend: Callable[[], float], eager: Callable[[], float] | None = No
         ratios = [theirs / ours for theirs, ours in zip(samples[eager or backend], samples[backend], strict=True)]
         low, high = median_interval(ratios)
         is_tight = len(ratios) >= 2 * _FEWEST and high <= low * _TIGHT
-        if len(ratios) >= _FEWEST and (is_tight or len(ratios) >= _MOST or time.perf_counter() > deadline):
+        is_late = time.perf_counter() - start > (_LONGER_CAP if high > low * _DISTURBED else _TIME_CAP)
+        if len(ratios) >= _FEWEST and (is_tight or len(ratios) >= _MOST or is_late):
             break
     fields = {"time_us": statistics.median(samples[backend])}
     if eager is not None:
