@@ -47,7 +47,7 @@ def save(value: Any, path: Path) -> None:
 
 def load(path: Path) -> Any:
     """With its tensors on the CPU. The file is this run's own, in a folder that only its user can open."""
-    whole = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=path.stat().st_size)
+    whole: Any = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=path.stat().st_size)
     data = _bytes_of(whole)
     length = int.from_bytes(data[-_LENGTH_BYTES:].tobytes())
     storages: dict[tuple[int, int], torch.UntypedStorage] = {}

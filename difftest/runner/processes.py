@@ -18,15 +18,23 @@ from typing import Any, Protocol
 import psutil
 
 from difftest.runner import janitor
+from difftest.runner.forks import Forked, Template, can_fork
 from difftest.runner.messages import BACKEND_PHASES, Hello, InternalFault, Poisoned, WorkerLost
+from difftest.runner.registry import registered
 from difftest.runner.settings import BackendSpec, Settings
 
 # For starting a backend, and for difftest's own work on a case.
 _PATIENCE = 1800.0
 # Compilers keep something of every case, so a worker is replaced once it has grown by this much.
-_MOST_GROWTH = 2**30
+_MOST_GROWTH = 2**28
+# CUDA's libraries load their kernels as they are first used, and take long to start again.
+_MOST_GROWTH_ON_CUDA = 2**30
 _SIGNALS = {number.value: number.name for number in signal.Signals}
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.runner.worker import main; main()"
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.runner.{} import main; main()"
+
+
+def _command(module: str, descriptor: int) -> list[str]:
+    return [sys.executable, "-c", _BOOT.format(module), json.dumps(sys.path), str(descriptor)]
 
 
 class Stopped(Exception):
@@ -39,7 +47,8 @@ class Nursery:
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="difftest-"))
         self.closed = False
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()
+        self._template: Template | None = None
         command = [sys.executable, "-I", "-S", janitor.__file__, str(self.scratch)]
         self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
 
@@ -55,7 +64,36 @@ class Nursery:
             self._tell(f"+{process.pid}")
             return process
 
-    def end(self, process: "subprocess.Popen[bytes]") -> None:
+    def _fork(self, connection: int, log: int, environment: dict[str, str]) -> Forked | None:
+        surroundings = (environment, list(sys.path), os.getcwd())
+        with self._mutex:
+            if self._template is None:
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+                    command = _command("forks", theirs.fileno())
+                    process = self.spawn(command, pass_fds=[theirs.fileno()], env=environment, **quiet)
+                self._template, self._surroundings = Template(process, ours), surroundings
+        # Libraries read their surroundings as they load.
+        return self._template.fork(connection, log, _PATIENCE) if surroundings == self._surroundings else None
+
+    def worker(
+        self, connection: int, log: int, environment: dict[str, str], fork: bool
+    ) -> "subprocess.Popen[bytes] | Forked":
+        """A process that serves the connection and writes to the log."""
+        forked = self._fork(connection, log, environment) if fork and can_fork() else None
+        if forked is None:
+            command = _command("worker", connection)
+            return self.spawn(command, pass_fds=[connection], stdout=log, stderr=log, env=environment)
+        with self._mutex:
+            if self.closed:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(forked.pid, signal.SIGKILL)
+                raise Stopped
+            self._tell(f"+{forked.pid}")
+        return forked
+
+    def end(self, process: "subprocess.Popen[bytes] | Forked") -> None:
         """Kill the process and whatever it started, such as a C++ compiler."""
         with self._mutex:
             if not self.closed:
@@ -69,6 +107,8 @@ class Nursery:
             if not self.closed:
                 self.closed = True
                 self._janitor.communicate()
+                if self._template is not None:
+                    self._template.close()
 
 
 class Worker(Protocol):
@@ -102,14 +142,24 @@ def _environment(settings: Settings) -> dict[str, str]:
     )
 
 
+def _is_bundled(spec: BackendSpec) -> bool:
+    """Other code may want to set variables before Dynamo or Triton is imported."""
+    entry = registered().get(spec.name)
+    return spec.argument is None and entry is not None and entry.module.startswith("difftest_backends.")
+
+
 class ProcessWorker:
     """A backend in its own process, which is started again after it dies."""
 
-    def __init__(self, spec: BackendSpec, settings: Settings, nursery: Nursery) -> None:
+    def __init__(
+        self, spec: BackendSpec, settings: Settings, nursery: Nursery, environment: dict[str, str] | None = None
+    ) -> None:
+        """`environment` is added to the process's own, and must be in place before it first uses a GPU."""
+        self._environment = environment or {}
         self.spec = spec
         self._settings = settings
         self._nursery = nursery
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | Forked | None = None
         self._hello = Hello()
         self._settled_size: int | None = None
 
@@ -117,13 +167,10 @@ class ProcessWorker:
         if self._process is None:
             ours, theirs = socket.socketpair()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in stop
+            environment = _environment(self._settings) | self._environment
             with theirs:
-                self._process = self._nursery.spawn(
-                    [sys.executable, "-c", _BOOT, json.dumps(sys.path), str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdout=self._log,
-                    stderr=self._log,
-                    env=_environment(self._settings),
+                self._process = self._nursery.worker(
+                    theirs.fileno(), self._log.fileno(), environment, fork=_is_bundled(self.spec)
                 )
             self._connection = Connection(ours.detach())
             self._settled_size = None
@@ -193,9 +240,10 @@ class ProcessWorker:
     def recycle(self) -> None:
         if self._process is not None:
             with contextlib.suppress(psutil.Error):
-                size = psutil.Process(self._process.pid).memory_info().rss
+                memory = psutil.Process(self._process.pid).memory_info()
+                size = memory.rss - getattr(memory, "shared", 0)  # without the libraries' code
                 self._settled_size = self._settled_size or size
-                if size > self._settled_size + _MOST_GROWTH:
+                if size > self._settled_size + (_MOST_GROWTH_ON_CUDA if self._hello.device == "cuda" else _MOST_GROWTH):
                     self.stop()
 
     def stop(self) -> None:

@@ -11,9 +11,11 @@ import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from difftest.runner.failures import summary
+from difftest.runner.footprint import Tracker
+from difftest.runner.kernel_cache import use_kernel_cache
 from difftest.runner.messages import Hello, Poisoned
 from difftest.runner.protocol import Backend, Target, Unavailable
 from difftest.runner.registry import registered
@@ -23,8 +25,7 @@ from difftest.runner.settings import EAGER, BackendSpec, Settings
 def _configure(settings: Settings) -> str:
     """Set torch up alike for every backend, and return the device."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    if not settings.cache:
-        os.environ |= {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
+    use_kernel_cache()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     import torch
@@ -68,7 +69,8 @@ def _open_backend(spec: BackendSpec, device: str, threads: int) -> Backend:
     if unknown := set(spec.variants) - adapter.variants:
         known = ", ".join(f"{spec.name}+{name}" for name in sorted(adapter.variants)) or "none"
         raise Unavailable(f"there is no variant {min(unknown)!r}; the variants are: {known}")
-    backend: Backend = adapter(Target(device, threads, frozenset(spec.variants), spec.argument, spec.options))
+    argument = spec.located or spec.argument
+    backend: Backend = adapter(Target(device, threads, frozenset(spec.variants), argument, spec.options))
     return backend
 
 
@@ -76,7 +78,11 @@ def open_service(spec: BackendSpec, settings: Settings, announce: Callable[[str]
     """The service, or None with the reason in the greeting."""
     try:
         device = _configure(settings)
+        is_bundled = spec.argument is None and registered()[spec.name].module.startswith("difftest_backends.")
+        tracker = Tracker(foreign=not is_bundled and not settings.in_process)
         backend = _open_backend(spec, device, settings.threads)
+        if not getattr(backend, "cacheable", True):
+            tracker.doubt = "its adapter says so"
         hello = Hello(device, _hardware(device), dict(backend.versions()), _numeric_settings(device))
         from difftest.runner.baseline import BaselineService
         from difftest.runner.service import Service
@@ -85,6 +91,7 @@ def open_service(spec: BackendSpec, settings: Settings, announce: Callable[[str]
         # A user's own backend or options may be broken on purpose, and that is a verdict, not a failure to start.
         if spec.argument is None and spec.name != EAGER:
             service.warm_up(strict=not spec.options)
+        service.tracker, hello.footprint = tracker, tracker.whole()
     except ModuleNotFoundError as error:
         fix = "install difftest's cpu or cuda extra: pip install '.[cpu]' in its checkout"
         return None, Hello(problem=f"{error.name} is not installed; {fix}", not_installed=True)
@@ -96,15 +103,21 @@ def open_service(spec: BackendSpec, settings: Settings, announce: Callable[[str]
 
 
 def main() -> None:
+    serve(int(sys.argv[2]))
+
+
+def serve(descriptor: int) -> NoReturn:
     faulthandler.enable()
-    connection = Connection(int(sys.argv[2]))
+    connection = Connection(descriptor)
     os.set_inheritable(connection.fileno(), False)
     try:
         spec, settings = connection.recv()
-        service, hello = open_service(spec, settings, lambda phase: connection.send(("phase", phase)))
         # The libraries' millions of objects would otherwise be scanned again and again.
+        gc.disable()
+        service, hello = open_service(spec, settings, lambda phase: connection.send(("phase", phase)))
         gc.freeze()
         gc.set_threshold(20_000)
+        gc.enable()
         connection.send(("answer", hello))
         while True:
             method, args = connection.recv()
