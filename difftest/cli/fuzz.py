@@ -1,6 +1,7 @@
 """`difftest fuzz`, which takes the options of `difftest run`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from difftest.cli.selection import Chosen
 from difftest.cli.sweep import Sweep
@@ -9,14 +10,15 @@ from difftest.fuzz.campaign import LAG, Campaign, Wishes
 from difftest.program import Program
 from difftest.runner.settings import EAGER, BackendSpec
 from difftest.sources import select
+from difftest.store import CaseRecord
 from difftest.store.export import replace_file
 
 HELP = """Generate new programs and run them, for --budget (default: 10m) or up to --limit programs.
 
 The selection gives the calls to mutate, and --op the operators that every program must use one of.
+With --shard, each shard has its own sequence of programs, and its own --budget and --limit.
 """
 BUDGET = "10m"
-TIMEOUT = "60"
 PROGRAMS_FILE = "programs.prog"
 
 
@@ -32,7 +34,8 @@ def fuzz(sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, ow
         if not generator.call("invoke", "difftest.fuzz.generate", "catalogued", ops):
             raise
     stored = sweep.begin(f"Fuzzing from {len(seeds):,} seeds", chosen, (), {"fuzz": {"ops": list(ops)}})
-    wishes = Wishes(pool.settings.seed, [case.program for case in seeds], ops, own_seeds)
+    sequence = f"{pool.settings.seed} {chosen.shard}" if chosen.shard else pool.settings.seed
+    wishes = Wishes(sequence, [case.program for case in seeds], ops, own_seeds)
     campaign = Campaign(wishes, generator, pool.nursery.scratch / "generating.prog", len(sweep.slots))
     unfinished = campaign.resume(stored.cases, stored.results)
 
@@ -44,5 +47,9 @@ def fuzz(sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, ow
     try:
         sweep.run(programs(), limit or LAG * LAG, limit, campaign.add)
     finally:
-        texts = (f"\nProgram: {case.id}\n{case.program}" for case in list(sweep.records.values()))
-        replace_file(sweep.store.folder / PROGRAMS_FILE, ["Format: 1\n", *texts])
+        write_programs(list(sweep.records.values()), sweep.store.folder)
+
+
+def write_programs(cases: Iterable[CaseRecord], folder: Path) -> None:
+    texts = (f"\nProgram: {case.id}\n{case.program}" for case in cases)
+    replace_file(folder / PROGRAMS_FILE, ["Format: 1\n", *texts])

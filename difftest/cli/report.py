@@ -5,13 +5,16 @@ from typing import Annotated
 
 import typer
 
+from difftest.cli.fuzz import write_programs
 from difftest.cli.progress import print_summary
-from difftest.cli.terminal import say
+from difftest.cli.terminal import Status, complain, say
 from difftest.errors import UsageError
 from difftest.report import write_junit, write_report, write_summary
 from difftest.store import StoredRun, merge, read_run, write_results
-from difftest.store.database import DATABASE_FILE
+from difftest.store.database import holds_own_run, write_copy
 from difftest.store.export import write_comparison_json
+from difftest.store.merging import missing_shards
+from difftest.triage.findings import copy_findings
 
 
 def publish(run: StoredRun, folder: Path) -> Path:
@@ -30,12 +33,28 @@ def report(
     runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The folders of runs. Several are merged.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write. Default: the run's folder.")] = None,
 ) -> None:
-    """Write a run's HTML report, results.jsonl and files for CI again."""
+    """Write a run's HTML report, results.jsonl and files for CI again, or merge runs or shards into one run."""
     if out is None and len(runs) > 1:
         raise UsageError("give --out DIR for the merged report")
     folder = out or runs[0]
-    if (folder / DATABASE_FILE).exists() and [path.resolve() for path in runs] != [folder.resolve()]:
+    in_place = [path.resolve() for path in runs] == [folder.resolve()]
+    if not in_place and holds_own_run(folder):
         raise UsageError(f"{folder} holds a run of its own, whose report would be overwritten: give another --out")
-    merged = merge([read_run(path) for path in runs])
+    parts = [read_run(path) for path in runs]
+    merged = merge(parts)
+    missing = None if in_place else missing_shards(merged.meta["identity"])
+    if not in_place:
+        merged.meta["notes"] = list(dict.fromkeys([*merged.notes, *([missing] if missing else [])]))
+        write_copy(merged, folder)
+        copy_findings(runs, folder)
+        if "fuzz" in merged.meta["identity"]:
+            write_programs(merged.cases.values(), folder)
     print_summary(merged)
     say(f"Report: {publish(merged, folder)}")
+    for path, part in zip(runs, parts, strict=True):
+        if part.missing:
+            complain(f"{path} is unfinished: it lacks {part.missing:,} results")
+    for note in merged.notes:
+        complain(note)
+    if missing:
+        raise typer.Exit(Status.USAGE)

@@ -1,11 +1,14 @@
 """`difftest run`, and the options that `difftest fuzz` shares with it."""
 
+import functools
 import itertools
 import shlex
 import signal
 import sys
 import time
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,10 +20,15 @@ from difftest.cli import selection as select
 from difftest.cli.sweep import Sweep, replay
 from difftest.cli.terminal import Status, complain
 from difftest.cli.triage import triage
+from difftest.errors import UsageError
+from difftest.runner.cluster.connection import Connection
+from difftest.runner.cluster.pool import ClusterPool, usable
 from difftest.runner.pool import Pool, cores
 from difftest.runner.registry import choose_backends
-from difftest.runner.settings import PROFILES, Settings
+from difftest.runner.reuse import Reuse
+from difftest.runner.settings import PROFILES, BackendSpec, Settings
 from difftest.store import RunStore
+from difftest.store.shards import Shard
 
 _HOME = Path("reports")
 
@@ -33,6 +41,7 @@ def run(
     case: select.CaseOption = None,
     limit: select.LimitOption = None,
     skip_invalid: select.SkipInvalidOption = False,
+    shard: select.ShardOption = None,
     backends: Annotated[
         str | None,
         typer.Option(
@@ -49,9 +58,7 @@ def run(
     seed: select.SeedOption = 0,
     jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Cases to run at once.")] = None,
     threads: Annotated[int | None, typer.Option(metavar="N", min=2, help="CPU threads for each backend.")] = None,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="SECONDS", help="For one compilation or one call. Default: 300; fuzzing, 60.")
-    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="SECONDS", help="For one compilation or one call.")] = "300",
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="Start no case after this long, as in 10m.")
     ] = None,
@@ -61,7 +68,7 @@ def run(
     ] = None,
     values: Annotated[str, typer.Option(metavar="A,B", help="The value profiles.")] = ",".join(PROFILES),
     no_timing: Annotated[bool, typer.Option("--no-timing", help="Do not measure speed.")] = False,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Bypass torch's caches of compiled graphs.")] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Reuse no result, and keep none.")] = False,
     fail_on: ending.FailOnOption = None,
     baseline: ending.BaselineOption = None,
     known: ending.KnownOption = None,
@@ -70,16 +77,20 @@ def run(
         list[str] | None, typer.Option(metavar="BACKEND.KEY=VALUE", help="A compiler's own setting. Repeatable.")
     ] = None,
     in_process: Annotated[bool, typer.Option("--in-process", help="Use no workers, for a debugger.")] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: its head's HOST:PORT, or auto.")
+    ] = None,
     then_triage: Annotated[bool, typer.Option("--triage", help="Afterwards, triage the failures.")] = False,
 ) -> None:
     """Run cases on backends, and write an HTML report."""
     fuzzing = context.command.name == "fuzz"
     if fuzzing and budget is None and limit is None:
         budget = fuzz.BUDGET
-    if timeout is None:
-        timeout = fuzz.TIMEOUT if fuzzing else "300"
     deadline = None if budget is None else time.monotonic() + options.seconds("--budget", budget)
     end = ending.Ending.from_options(fail_on, baseline, known, no_bundled_known, out)
+    part = None if shard is None else Shard.parse(shard)
+    if ray is not None and in_process:
+        raise UsageError("--in-process uses no workers, so it cannot go with --ray")
     specs = choose_backends(backends, option or ())
     settings = Settings(
         device=device,
@@ -88,27 +99,38 @@ def run(
         values=options.choices("--values", values, PROFILES),
         full_size=full_size,
         timing=not (no_timing or fuzzing),
-        threads=threads or min(max(2, cores() // 4), 8),
+        threads=threads or _default_threads(cores()),
         timeout=options.seconds("--timeout", timeout),
         cache=not no_cache,
         in_process=in_process,
     )
     RunStore.check_writable(out or _HOME)
-    # A script that starts the run in the background leaves SIGINT ignored, yet may well use it to stop the run.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    with Pool(specs, settings) as pool:
+    _stop_on_signals()
+    # A fuzzer's programs are new, a debugger wants the code to run, and a cluster's files cannot be seen from here.
+    # Against a baseline, speed is judged too, and only a fresh timing will do.
+    is_plain = not (fuzzing or in_process or ray)
+    reuse = Reuse(specs, settings, recalls=baseline is None or no_timing) if is_plain else None
+    with (
+        nullcontext() if reuse is None else closing(reuse),
+        Pool(specs, settings) if ray is None else _on_cluster(ray, specs, settings, threads, jobs) as pool,
+    ):
+        validator: select.Validator = pool.problems
+        if reuse is not None:
+            pool.remembered, validator = reuse.hellos(), functools.partial(reuse.problems, pool.problems)
         ops, most = (None, None) if fuzzing else (op, limit)
-        chosen = select.choose(traces, ops, model, case, most, seed, skip_invalid, pool.problems)
+        chosen = select.choose(traces, ops, model, case, most, seed, skip_invalid, validator)
+        chosen.shard = part
         for problem in chosen.problems:
             complain(f"left out {problem}")
         pool.start()
         for name, reason in pool.left_out.items():
             complain(f"left out the backend {name}: {reason}")
-        folder = out or _new_folder()
+        for note in pool.spread():
+            complain(note)
+        folder = out or _new_folder(part)
         command = shlex.join(["difftest", *sys.argv[1:], *([] if out else ["--out", str(folder)])])
         with closing(RunStore(folder)) as store:
-            sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline), False
+            sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline, reuse), False
             try:
                 if fuzzing:
                     fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case))
@@ -123,8 +145,32 @@ def run(
     raise typer.Exit(status)
 
 
-def _new_folder() -> Path:
-    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+def _default_threads(available: int) -> int:
+    return min(max(2, available // 4), 8)
+
+
+def _stop_on_signals() -> None:
+    # A script that starts the run in the background leaves SIGINT ignored, yet may well use it to stop the run.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+
+
+@contextmanager
+def _on_cluster(
+    address: str, specs: Sequence[BackendSpec], settings: Settings, threads: int | None, jobs: int | None
+) -> Iterator[Pool]:
+    with Connection(address) as connection:
+        _stop_on_signals()  # Ray has put in a handler of its own
+        device, machines = usable(connection.machines(), settings.device)
+        threads = threads or _default_threads(min(machine.cores for machine in machines))
+        settings = replace(settings, device=device, threads=threads)
+        with ClusterPool(specs, settings, connection, machines, jobs, complain) as pool:
+            yield pool
+
+
+def _new_folder(shard: Shard | None) -> Path:
+    # Shards start in the same second, often on one filesystem.
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S") + (f"-shard-{shard.number}" if shard else "")
     for attempt in itertools.count(1):
         folder = _HOME / (stamp if attempt == 1 else f"{stamp}-{attempt}")
         if not folder.exists():

@@ -11,6 +11,7 @@ from difftest.program import Program
 from difftest.runner.pool import Pool
 from difftest.runner.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case, Problem, load, select, unknown_operators
+from difftest.store.shards import Shard
 
 _PANEL = "Selection"
 TracesOption = Annotated[
@@ -40,6 +41,15 @@ LimitOption = Annotated[
 SkipInvalidOption = Annotated[
     bool, typer.Option("--skip-invalid", help="Go on without the rows that are bad.", rich_help_panel=_PANEL)
 ]
+ShardOption = Annotated[
+    str | None,
+    typer.Option(
+        "--shard",
+        metavar="I/N",
+        help="Only part I of N, from 1/N to N/N. difftest report merges the parts.",
+        rich_help_panel=_PANEL,
+    ),
+]
 SeedOption = Annotated[int, typer.Option("--seed", metavar="N", help="Decides the sample and every input value.")]
 
 Validator = Callable[[Sequence[Program]], list[str | None]]
@@ -50,6 +60,26 @@ class Chosen:
     cases: list[Case]
     problems: list[Problem]
     """The bad rows that --skip-invalid left out."""
+    shard: Shard | None = None
+
+    def own_cases(self) -> list[Case]:
+        """Those of the shard, in the selection's order.
+
+        A case's cost follows its operators and its size. So the cases are sorted by those, and dealt out like cards.
+        """
+        if self.shard is None:
+            return self.cases
+        if self.shard.count > len(self.cases):
+            raise UsageError(
+                f"--shard {self.shard} needs a case for each shard, and only {len(self.cases):,} are chosen"
+            )
+
+        def cost(case: Case) -> tuple[list[str], int, str]:
+            program = case.program
+            return [call.op for call in program.calls], sum(spec.numel for _, spec in program.inputs), case.id
+
+        dealt = {case.id for case in sorted(self.cases, key=cost)[self.shard.number - 1 :: self.shard.count]}
+        return [case for case in self.cases if case.id in dealt]
 
 
 def _by_name(programs: Sequence[Program]) -> list[str | None]:

@@ -23,7 +23,7 @@ _MOST_DUDS = 50
 
 @dataclass(frozen=True)
 class Wishes:
-    seed: int
+    seed: int | str
     seeds: Sequence[Program]
     ops: Sequence[str]
     own_seeds: bool

@@ -1,21 +1,26 @@
 """The lanes of a run, and the threads that feed them cases."""
 
+import functools
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
 from difftest.errors import UsageError
 from difftest.program import Program
 from difftest.runner.gates import Memory, Quiet, available_memory
-from difftest.runner.lane import Lane, Sink
-from difftest.runner.messages import Hello, WorkerLost
+from difftest.runner.gpus import VISIBLE, GpuMemory, visible_gpus
+from difftest.runner.kernel_cache import trim_kernels
+from difftest.runner.lane import Lane, Sink, Witness
+from difftest.runner.messages import Hello, InternalFault, WorkerLost
 from difftest.runner.processes import LocalWorker, Nursery, ProcessWorker, Stopped, Worker
 from difftest.runner.settings import EAGER, BackendSpec, Settings
+from difftest.store.cache_folder import kernels_bound
 
 _WORKER_BYTES = 2**29
 # Starting a lane costs about as much as this many cases.
@@ -33,44 +38,94 @@ def greet(worker: Worker) -> Hello:
         return Hello(problem=str(lost))
 
 
+def in_threads(tasks: Sequence[Callable[[], None]]) -> None:
+    """Give each task a thread, and wait for them all, or for the first exception."""
+    ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def guarded(task: Callable[[], None]) -> None:
+        try:
+            task()
+        except BaseException as error:
+            ended.put(None if isinstance(error, Stopped) else error)
+        else:
+            ended.put(None)
+
+    for task in tasks:
+        threading.Thread(target=guarded, args=(task,), daemon=True).start()
+    for _ in tasks:
+        if (error := ended.get()) is not None:
+            raise error
+
+
+@dataclass
+class _Site:
+    """One GPU, or the CPU: what the lanes on it share."""
+
+    workers: dict[str, Worker]
+    """Those of its first lane."""
+    gpu: str | None
+    memory: Memory
+    quiet: Quiet = field(default_factory=Quiet)
+
+
 class Pool:
     """Warm workers. Leaving the `with` block ends them all."""
 
     def __init__(self, specs: Sequence[BackendSpec], settings: Settings) -> None:
         self.settings = settings
+        self._kernels_bound = kernels_bound()
         self.hellos: dict[str, Hello] = {}
         self.left_out: dict[str, str] = {}
         """Backends that nobody asked for by name and that are not installed, with the reason."""
+        self.remembered: dict[str, Hello] = {}
+        """Greetings from the cache. Those backends are started only when they have work."""
+        self.witness: Witness | None = None
         self.nursery = Nursery()
-        self._first = {spec.label: self.worker(spec) for spec in specs}
+        self._worker_settings = settings
+        gpus = [] if settings.device == "cpu" or settings.in_process else visible_gpus()
+        self._gpu, self._other_gpus = next(iter(gpus), None), gpus[1:]
+        self._first = self._workers(specs, self._gpu)
+        self._sites: list[_Site] = []
         self._lanes: list[Lane] = []
-        self._quiet = Quiet()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
-        for workers in [self._first, *(lane.workers for lane in self._lanes)] if error is None else []:
+        groups = [self._first, *(site.workers for site in self._sites), *(lane.workers for lane in self._lanes)]
+        for workers in groups if error is None else []:
             for worker in workers.values():
                 worker.stop()
+        trim_kernels(self._kernels_bound)
 
     def close(self) -> None:
         """Kill every worker now."""
         self.nursery.close()
 
-    def worker(self, spec: BackendSpec) -> Worker:
+    def worker(self, spec: BackendSpec, gpu: str | None = None) -> Worker:
         if self.settings.in_process:
-            return LocalWorker(spec, self.settings)
-        return ProcessWorker(spec, self.settings, self.nursery)
+            return LocalWorker(spec, self._worker_settings)
+        return ProcessWorker(spec, self._worker_settings, self.nursery, {} if gpu is None else {VISIBLE: gpu})
+
+    def _workers(self, specs: Iterable[BackendSpec], gpu: str | None) -> dict[str, Worker]:
+        return {spec.label: self.worker(spec, gpu) for spec in specs}
+
+    def _more_workers(self, gpu: str | None) -> dict[str, Worker]:
+        return self._workers((worker.spec for worker in self._first.values()), gpu)
 
     def greet_all(self) -> dict[str, Hello]:
         """Start each backend, and return what it says, be that a problem."""
         if self.settings.in_process:
             return {label: greet(worker) for label, worker in self._first.items()}
-        threads = ThreadPoolExecutor(len(self._first))
+        greeted = self.remembered | self.wake(self._first.keys() - self.remembered.keys())
+        return {label: greeted[label] for label in self._first}
+
+    def wake(self, labels: Collection[str]) -> dict[str, Hello]:
+        """Start these backends side by side, unless they are running."""
+        threads = ThreadPoolExecutor(max(1, len(labels)))
         try:
-            return dict(zip(self._first, threads.map(greet, self._first.values()), strict=True))
+            return dict(zip(labels, threads.map(greet, [self._first[label] for label in labels]), strict=True))
         finally:
             threads.shutdown(wait=False)
 
@@ -88,6 +143,45 @@ class Pool:
                 self._require(label, hello)
                 self.hellos[label] = hello
         self._memory = Memory(int(0.8 * available_memory()))
+        self._sites = [self._site(self._first, self._gpu)]
+
+    def _site(self, workers: dict[str, Worker], gpu: str | None) -> _Site:
+        if self.hellos[EAGER].device != "cuda":
+            return _Site(workers, gpu, self._memory)
+        _, total = workers[EAGER].call("invoke", "torch.cuda", "mem_get_info")
+        return _Site(workers, gpu, GpuMemory(total, self._memory))
+
+    def spread(self) -> list[str]:
+        """After `start`, take on the other visible GPUs too. Returns a line for each that is left out."""
+        first = self.hellos[EAGER]
+        gpus, self._other_gpus = self._other_gpus if first.device == "cuda" else [], []
+        notes: list[str] = []
+
+        def open_site(gpu: str) -> _Site | str:
+            workers = self._more_workers(gpu)
+            hello = greet(workers[EAGER])
+            problem = hello.problem or (None if hello.device == "cuda" else "torch cannot use it")
+            # A run's times, and the keys of its cached results, are those of one model of GPU.
+            if problem is None and hello.hardware != first.hardware:
+                problem = f"it is {hello.hardware}, and the first is {first.hardware}"
+            try:
+                if problem is None:
+                    return self._site(workers, gpu)
+            except (WorkerLost, InternalFault) as error:
+                problem = str(error).strip().splitlines()[-1]
+            workers[EAGER].stop()
+            return f"left out GPU {gpu}: {problem}"
+
+        threads = ThreadPoolExecutor(max(1, len(gpus)))
+        try:
+            for opened in threads.map(open_site, gpus):
+                if isinstance(opened, str):
+                    notes.append(opened)
+                else:
+                    self._sites.append(opened)
+        finally:
+            threads.shutdown(wait=False)
+        return notes
 
     def problems(self, programs: Sequence[Program]) -> list[str | None]:
         """For each program, why the installed torch cannot call it. Starts eager alone."""
@@ -97,21 +191,26 @@ class Pool:
             found += self._first[EAGER].call("problems", programs[start : start + 2000])
         return found
 
-    def default_jobs(self, cases: int) -> int:
+    def most_jobs(self, cores: int) -> int:
+        """How many lanes this machine suits, if the run may use that many of its cores."""
         # Lanes would compete for one GPU's memory, and big cases already use several cores.
         if self.hellos[EAGER].device == "cuda" or self.settings.full_size:
-            return 1
+            return len(self._sites)
         affordable = self._memory.capacity // (2 * _WORKER_BYTES * len(self._first))
-        return max(1, min(cores(), affordable, cases // _CASES_PER_LANE))
+        return max(1, min(cores, affordable))
+
+    def default_jobs(self, cases: int) -> int:
+        return max(len(self._sites), min(self.most_jobs(cores()), cases // _CASES_PER_LANE))
 
     def lane(self, number: int) -> Lane:
-        """Its workers start when they are first needed."""
+        """Lanes go to the GPUs in turn. A lane's workers start when they are first needed."""
         while len(self._lanes) <= number:
             count = len(self._lanes)
-            workers = {label: self.worker(w.spec) for label, w in self._first.items()} if count else self._first
+            site = self._sites[count % len(self._sites)]
+            workers = site.workers if count < len(self._sites) else self._more_workers(site.gpu)
             exhibit = self.nursery.scratch / f"lane-{count}.pt"
             self._lanes.append(
-                Lane(workers, self.settings, self.hellos[EAGER].device, exhibit, self._quiet, self._memory)
+                Lane(workers, self.settings, self.hellos[EAGER].device, exhibit, site.quiet, site.memory, self.witness)
             )
         return self._lanes[number]
 
@@ -140,19 +239,5 @@ class Pool:
         """Give that many lanes a thread each, and wait for them all, or for the first exception."""
         if self.settings.in_process:
             feed(self.lane(0))
-            return
-        ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-        def guarded(lane: Lane) -> None:
-            try:
-                feed(lane)
-            except BaseException as error:
-                ended.put(None if isinstance(error, Stopped) else error)
-            else:
-                ended.put(None)
-
-        for number in range(jobs):
-            threading.Thread(target=guarded, args=(self.lane(number),), daemon=True).start()
-        for _ in range(jobs):
-            if (error := ended.get()) is not None:
-                raise error
+        else:
+            in_threads([functools.partial(feed, self.lane(number)) for number in range(jobs)])

@@ -17,6 +17,8 @@ class BackendSpec:
     options: Mapping[str, str] = field(default_factory=dict)
     optional: bool = False
     """Nobody asked for it by name, so it is left out if its libraries are not installed."""
+    located: str | None = None
+    """On a cluster's node, the copy of the file that `argument` names."""
 
     @property
     def label(self) -> str:

@@ -1,7 +1,8 @@
 """A run's folder: results in SQLite, and their export. Nothing here imports torch."""
 
-from difftest.store.database import RunStore, StoredRun, merge, read_run
+from difftest.store.database import RunStore, StoredRun, read_run
 from difftest.store.export import write_results
+from difftest.store.merging import merge
 from difftest.store.records import COMPARED, FINDINGS, PASSED, VERDICTS, CaseRecord, KnownRecord, Result
 
 __all__ = [

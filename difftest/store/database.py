@@ -14,12 +14,15 @@ from typing import Any
 
 from difftest.errors import UsageError
 from difftest.store.changes import Comparison
+from difftest.store.compact import Listings, parse_results
 from difftest.store.export import RESULTS_FILE, result_line, write_results
 from difftest.store.locks import locked
 from difftest.store.records import CaseRecord, KnownRecord, Result
 
 FORMAT_VERSION = 1
 DATABASE_FILE = "run.sqlite"
+# In the meta of a folder that `difftest report` made, until a run is resumed there.
+_COPY = "copy"
 
 _SCHEMA = f"""
 BEGIN;
@@ -39,7 +42,7 @@ class StoredRun:
     """`identity` has all that decides the results. The other keys describe the run."""
     cases: dict[str, CaseRecord]
     results: list[Result]
-    code: dict[tuple[str, str], str] = field(default_factory=dict)
+    code: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """Generated code by case and backend, for results that are not `match`."""
 
     @property
@@ -59,6 +62,11 @@ class StoredRun:
     def fail_on(self) -> Sequence[str] | None:
         """The verdicts of `--fail-on`, if it was given."""
         return self.meta.get("fail on")
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader should know about how the run was put together."""
+        return list(self.meta.get("notes", ()))
 
     @property
     def known(self) -> list[KnownRecord]:
@@ -81,9 +89,8 @@ def _check_version(connection: sqlite3.Connection, path: Path) -> int:
 def _read(connection: sqlite3.Connection) -> StoredRun:
     meta = {key: json.loads(value) for key, value in connection.execute("SELECT key, value FROM meta")}
     cases = [CaseRecord(**json.loads(row)) for (row,) in connection.execute("SELECT record FROM cases ORDER BY rowid")]
-    results = [Result(**json.loads(row)) for (row,) in connection.execute("SELECT record FROM results ORDER BY rowid")]
-    rows = connection.execute("SELECT case_id, backend, deflated FROM code")
-    code = {(case, backend): zlib.decompress(deflated).decode() for case, backend, deflated in rows}
+    results = parse_results(row for (row,) in connection.execute("SELECT record FROM results ORDER BY rowid"))
+    code = Listings(connection.execute("SELECT case_id, backend, deflated FROM code"))
     return StoredRun(meta, {case.id: case for case in cases}, results, code)
 
 
@@ -102,40 +109,30 @@ def read_run(folder: Path) -> StoredRun:
     return run
 
 
-def merge(runs: Sequence[StoredRun]) -> StoredRun:
-    """One run with all their results. The runs must agree on everything but their cases and backends."""
-    first = runs[0].meta["identity"]
-    identity = {**first, "backends": [], "versions": {}}
-    results: dict[tuple[str, str, str], Result] = {}
-    for run in runs:
-        theirs = run.meta["identity"]
-        shared = {name: versions for name, versions in theirs["versions"].items() if name in identity["versions"]}
-        free = {key: first[key] for key in ("backends", "cases", "values", "timing")}
-        found = differences(
-            {**first, "versions": {n: identity["versions"][n] for n in shared}}, {**theirs, **free, "versions": shared}
-        )
-        if found:
-            raise UsageError(f"these runs cannot be merged, because they differ in {'; '.join(found)}")
-        identity["backends"] += [name for name in theirs["backends"] if name not in identity["backends"]]
-        identity["values"] = list(dict.fromkeys([*identity["values"], *theirs["values"]]))
-        identity["versions"] |= theirs["versions"]
-        results |= {result.key: result for result in run.results}
-    cases = {key: case for run in runs for key, case in run.cases.items()}
-    code = {key: text for run in runs for key, text in run.code.items()}
-    meta = {**runs[0].meta, "identity": identity, "known": _merged_known(runs)}
-    if len(runs) > 1:
-        meta["comparison"] = None  # one part's comparison would excuse the findings of the others
-    return StoredRun(meta, cases, list(results.values()), code)
+def holds_own_run(folder: Path) -> bool:
+    """Whether the folder has results that are not just copies of other runs'."""
+    return (folder / DATABASE_FILE).exists() and _COPY not in read_run(folder).meta
 
 
-def _merged_known(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
-    merged: dict[str, KnownRecord] = {}
-    for record in (record for run in runs for record in run.known):
-        total = merged.setdefault(record.id, record)
-        total.labelled = sorted({*total.labelled, *record.labelled})
-        total.other_versions = sorted({*total.other_versions, *record.other_versions})
-        total.passed = [] if total.labelled or total.other_versions else sorted({*total.passed, *record.passed})
-    return [vars(record) for record in merged.values()]
+def write_copy(run: StoredRun, folder: Path) -> None:
+    """Store a run that was read from elsewhere, in place of any earlier copy."""
+    partial = folder / f".{DATABASE_FILE}.partial"
+    tables: dict[str, Iterable[tuple[Any, ...]]] = {
+        "meta VALUES (?, ?)": ((key, json.dumps(value)) for key, value in (run.meta | {_COPY: True}).items()),
+        "cases VALUES (?, ?)": ((case.id, json.dumps(vars(case))) for case in run.cases.values()),
+        "results VALUES (?, ?, ?, ?)": ((*result.key, json.dumps(vars(result))) for result in run.results),
+        "code VALUES (?, ?, ?)": ((*key, zlib.compress(text.encode())) for key, text in run.code.items()),
+    }
+    with locked(folder):
+        try:
+            partial.unlink(missing_ok=True)
+            with closing(sqlite3.connect(partial)) as connection, connection:
+                connection.executescript(_SCHEMA)
+                for table, rows in tables.items():
+                    connection.executemany(f"INSERT INTO {table}", rows)
+            partial.replace(folder / DATABASE_FILE)
+        except (OSError, sqlite3.Error) as error:
+            raise UsageError(f"cannot write a run to {folder}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
@@ -185,6 +182,7 @@ class RunStore:
         with self._db:
             entries = [(key, json.dumps(value)) for key, value in {**about, "identity": identity}.items()]
             self._db.executemany("INSERT OR IGNORE INTO meta VALUES (?, ?)", entries)
+            self._db.execute("DELETE FROM meta WHERE key = ?", (_COPY,))
             records = ((case.id, json.dumps(vars(case))) for case in self._cases.values())
             self._db.executemany("INSERT OR IGNORE INTO cases VALUES (?, ?)", records)
         write_results(self.folder, stored.cases, stored.results)
