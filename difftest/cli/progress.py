@@ -13,25 +13,31 @@ from rich.text import Text
 
 from difftest.cli.terminal import STYLES, console, print_table, printable, say
 from difftest.report import wording
+from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
 from difftest.report.summary import by_backend, title
+from difftest.runner.settings import EAGER
 from difftest.store import FINDINGS, VERDICTS, CaseRecord, Result, StoredRun
 from difftest.store.changes import Comparison
 
 _SECONDS_BETWEEN_LINES = 15
 _MOST_OF_A_KIND = 20
+_LEFT_OUT = {"overhead": "call overhead alone", "view": "views", "wrong": "wrong results"}
 
 
 class Display:
     """A progress bar on a terminal, and a line now and then in a pipe. Findings are shown as they arrive."""
 
-    def __init__(self, cases: Mapping[str, CaseRecord], total: int | None, done: int) -> None:
+    def __init__(self, cases: Mapping[str, CaseRecord], total: int | None, done: int, timing: bool) -> None:
+        """In a run with `timing`, the bar is drawn only when results arrive, which is never beside a running clock."""
         self._cases, self._total, self._done, self._first = cases, total, done, done
         self._start = self._last_line = time.monotonic()
         self._mutex = threading.Lock()
         self._shown: set[tuple[str, str, str]] = set()
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("results"), TimeElapsedColumn())
         left = (TimeRemainingColumn(), TextColumn("left"))
-        self._bar = Progress(*columns, *left, console=console(), transient=True, speed_estimate_period=300)
+        self._bar = Progress(
+            *columns, *left, console=console(), transient=True, speed_estimate_period=300, auto_refresh=not timing
+        )
         self._task = self._bar.add_task("", total=total, completed=done)
         self._live = sys.stdout.isatty()
 
@@ -47,7 +53,11 @@ class Display:
     def add(self, results: Sequence[Result]) -> None:
         with self._mutex:
             self._done += len(results)
-            self._bar.advance(self._task, len(results))
+            if any(result.cached for result in results):  # they say nothing about the time that is left
+                self._first += len(results)
+                self._bar.reset(self._task, completed=self._done)
+            else:
+                self._bar.update(self._task, advance=len(results), refresh=self._live)
             for result in results:
                 if result.verdict in FINDINGS and (result.case, result.backend, result.verdict) not in self._shown:
                     self._shown.add((result.case, result.backend, result.verdict))
@@ -57,7 +67,7 @@ class Display:
                     line = Text.assemble((result.verdict, style), printable(known + rest))
                     self._bar.console.print(line, no_wrap=True, overflow="ellipsis")
             now = time.monotonic()
-            if not self._live and now - self._last_line > _SECONDS_BETWEEN_LINES:
+            if not self._live and self._done > self._first and now - self._last_line > _SECONDS_BETWEEN_LINES:
                 self._last_line = now
                 say(self._state(now - self._start))
 
@@ -66,6 +76,23 @@ class Display:
             return f"{self._done:,} results of {len(self._cases):,} programs, in {timedelta(seconds=round(elapsed))}"
         left = elapsed / (self._done - self._first) * (self._total - self._done)
         return f"{self._done:,}/{self._total:,} results, {timedelta(seconds=round(left))} left"
+
+
+def _print_speed(run: StoredRun) -> None:
+    compilers = [name for name in run.backends if name != EAGER]
+    for what, groups in (("operators", speedups_by_op(run)), ("models", speedups_by_model(run))):
+        rows = []
+        for name in compilers:
+            ranked = sorted((mean, group) for group, means in groups.items() if (mean := means[name].speedup))
+            if len(ranked) > 1:
+                rows.append([name, *(f"{mean:.2f}x {group}" for mean, group in (ranked[0], ranked[-1]))])
+        if rows:
+            say(f"\nMean speedups of {what}{', weighted by calls' if what == 'models' else ''}:")
+            print_table(["backend", "lowest", "highest"], rows)
+    left_out = sum((mean.left_out for mean in speedups_by_backend(run).values()), Counter[str]())
+    if left_out:
+        counts = ", ".join(f"{_LEFT_OUT[why]} ({count:,})" for why, count in sorted(left_out.items()))
+        say(f"\nSpeedups are geometric means, without timings of: {counts}.")
 
 
 def print_summary(run: StoredRun) -> None:
@@ -79,6 +106,10 @@ def print_summary(run: StoredRun) -> None:
         ]
         for name, s in summaries.items()
     ]
+    if cached := sum(result.cached for result in run.results):
+        timed = ", with their timings" if any(result.cached and result.time_us for result in run.results) else ""
+        say(f"\n{cached:,} of {len(run.results):,} results are from the cache{timed}. --no-cache runs them again.")
+    _print_speed(run)
     say(f"\nCases by their worst verdict over the value profiles ({', '.join(run.meta['identity']['values'])}):")
     print_table(["backend", *shown, "speedup"], rows, numeric=True)
     for position, issue in enumerate(run.known):

@@ -11,11 +11,16 @@ from difftest.cli.selection import Chosen
 from difftest.cli.terminal import say
 from difftest.program import Program
 from difftest.runner.identity import identity, record
+from difftest.runner.lane import Sink
 from difftest.runner.pool import Pool
+from difftest.runner.reuse import Code, Reuse
 from difftest.runner.settings import EAGER, BackendSpec
 from difftest.sources import Case
 from difftest.store import CaseRecord, Result, RunStore, StoredRun
+from difftest.store.shards import SHARD
 from difftest.triage.known import KnownIssue, label
+
+_CASES_PER_COMMIT = 200
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Sweep:
     command: str
     jobs: int | None
     deadline: float | None
+    reuse: Reuse | None = None
     records: dict[str, CaseRecord] = field(default_factory=dict)
     done: set[tuple[str, str, str]] = field(default_factory=set)
 
@@ -45,8 +51,12 @@ class Sweep:
         }
         records = {case.id: record(case) for case in cases}
         who = identity(pool.settings, self.specs, pool.hellos, chosen.cases) | dict(more)
+        who |= {SHARD: str(chosen.shard)} if chosen.shard else {}
         stored = self.store.begin(who, about, records.values())
         self.records, self.done = stored.cases | records, {result.key for result in stored.results}
+        if self.reuse is not None:
+            self.reuse.begin(pool.hellos, self.store.folder, resumed=bool(self.done))
+            pool.witness = self.reuse.case_ended
         say(f"{what} on {', '.join(pool.hellos)}; {hello.device} ({hello.hardware}); into {self.store.folder}")
         if self.done:
             say(f"Resuming: {len(self.done):,} results are there already.")
@@ -64,9 +74,9 @@ class Sweep:
         also: Callable[[Sequence[Result]], None] = lambda _: None,
     ) -> None:
         """`count` is about how many cases are pending, and `total` how many the run has, if that is known."""
-        pool = self.pool
+        pool, reuse = self.pool, self.reuse
         versions = {name: hello.versions for name, hello in pool.hellos.items()}
-        with Display(self.records, total and total * len(self.slots), len(self.done)) as display:
+        with Display(self.records, total and total * len(self.slots), len(self.done), pool.settings.timing) as display:
 
             def sink(results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
                 label(self.issues, self.records, results, versions)
@@ -74,12 +84,43 @@ class Sweep:
                 display.add(results)
                 also(results)
 
-            pool.run(pending, sink, min(self.jobs or pool.default_jobs(count), count), self.done, self.deadline)
+            def fresh(results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
+                sink(results, code)
+                if reuse is not None:
+                    reuse.collect(results, code)
+
+            if reuse is not None and pool.remembered:
+                pending = self._recall(reuse, list(pending), sink)
+                count = len(pending)
+                pool.wake({name for case, _ in pending for name in (EAGER, *self._lacking(case))})
+            pool.run(pending, fresh, min(self.jobs or pool.default_jobs(count), count), self.done, self.deadline)
+
+    def _lacking(self, case: str) -> list[str]:
+        return [name for name, profile in self.slots if (case, name, profile) not in self.done]
+
+    def _recall(self, reuse: Reuse, pending: list[tuple[str, Program]], sink: Sink) -> list[tuple[str, Program]]:
+        """Give the sink what the cache has, and return the cases that still lack results."""
+        for start in range(0, len(pending), _CASES_PER_COMMIT):
+            results: list[Result] = []
+            code: Code = {}
+            for case, program in pending[start : start + _CASES_PER_COMMIT]:
+                found, texts = reuse.recall(case, program)
+                results += [result for result in found if result.key not in self.done]
+                code |= texts
+            sink(results, code)
+            self.done |= {result.key for result in results}
+        return [(case, program) for case, program in pending if self._lacking(case)]
 
 
 def replay(sweep: Sweep, chosen: Chosen) -> None:
     """Run what the store lacks."""
-    cases = chosen.cases
-    sweep.begin(f"{len(cases):,} cases", chosen, cases, {})
+    cases = chosen.own_cases()
+    part = f" (shard {chosen.shard} of {len(chosen.cases):,})" if chosen.shard else ""
+    sweep.begin(f"{len(cases):,} cases{part}", chosen, cases, {})
     pending = [(c.id, c.program) for c in cases if any((c.id, *slot) not in sweep.done for slot in sweep.slots)]
     sweep.run(pending, len(pending), len(cases))
+    if sweep.reuse is not None:
+        for name, doubt in sweep.reuse.doubts.items():
+            say(f"Not caching {'any backend' if name == EAGER else name}: {doubt}.")
+        if sweep.reuse.problem:
+            say(f"The cache cannot be written: {sweep.reuse.problem}.")
