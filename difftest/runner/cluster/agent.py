@@ -11,11 +11,13 @@ from difftest.errors import UsageError
 from difftest.program import Program
 from difftest.runner.cluster.cargo import Cargo
 from difftest.runner.identity import build
+from difftest.runner.kernel_cache import trim_kernels
 from difftest.runner.messages import Hello
 from difftest.runner.pool import Pool
 from difftest.runner.processes import Nursery
 from difftest.runner.settings import Settings
 from difftest.store import Result
+from difftest.store.cache_folder import kernels_bound
 
 Batch = tuple[Sequence[Result], Mapping[tuple[str, str], str]]
 """What a lane gives its sink."""
@@ -81,3 +83,5 @@ class Agent:
         if self._pool is not None:
             self._pool.close()
         self._files.close()
+        if self._pool is not None:  # last, since the coordinator does not wait long
+            trim_kernels(kernels_bound())
