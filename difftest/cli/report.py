@@ -11,10 +11,10 @@ from difftest.cli.terminal import Status, complain, say
 from difftest.errors import UsageError
 from difftest.report import write_junit, write_report, write_summary
 from difftest.store import StoredRun, merge, read_run, write_results
-from difftest.store.database import holds_own_run, write_copy
+from difftest.store.database import DATABASE_FILE, holds_own_run, write_copy
 from difftest.store.export import write_comparison_json
-from difftest.store.merging import missing_shards
-from difftest.triage.findings import copy_findings
+from difftest.store.merging import conflicts, missing_shards
+from difftest.triage.findings import FOLDER, copy_findings, read_findings
 
 
 def publish(run: StoredRun, folder: Path) -> Path:
@@ -27,6 +27,16 @@ def publish(run: StoredRun, folder: Path) -> Path:
     if (comparison := run.comparison) is not None:
         write_comparison_json(folder, comparison)
     return write_report(run, folder)
+
+
+def _refuse_stale_findings(merged: StoredRun, folder: Path) -> None:
+    """Those of an earlier merger would pass for this one's, in the report and in triage."""
+    if not (folder / DATABASE_FILE).exists() or not read_findings(folder):
+        return
+    if found := conflicts(read_run(folder).meta["identity"], merged.meta["identity"]):
+        raise UsageError(
+            f"{folder / FOLDER} is from a run that differs in {'; '.join(found)}. Remove it, or give another --out."
+        )
 
 
 def report(
@@ -44,6 +54,7 @@ def report(
     merged = merge(parts)
     missing = None if in_place else missing_shards(merged.meta["identity"])
     if not in_place:
+        _refuse_stale_findings(merged, folder)
         merged.meta["notes"] = list(dict.fromkeys([*merged.notes, *([missing] if missing else [])]))
         write_copy(merged, folder)
         copy_findings(runs, folder)

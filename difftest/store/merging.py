@@ -35,8 +35,7 @@ def merge(runs: Sequence[StoredRun]) -> StoredRun:
     identities = [run.meta["identity"] for run in runs]
     identity = {key: value for key, value in identities[0].items() if key != SHARD} | {"versions": {}}
     for theirs in identities:
-        shared = theirs["versions"].keys() & identity["versions"].keys()
-        if found := differences(_essence(identity, shared), _essence(theirs, shared)):
+        if found := conflicts(identity, theirs):
             raise UsageError(f"these runs cannot be merged, because they differ in {'; '.join(found)}")
         for key in ("backends", "values"):
             identity[key] = list(dict.fromkeys([*identity[key], *theirs[key]]))
@@ -53,6 +52,12 @@ def merge(runs: Sequence[StoredRun]) -> StoredRun:
     results = {result.key: result for run in runs for result in run.results}
     code = {key: text for run in runs for key, text in run.code.items()}
     return StoredRun(meta, cases, list(results.values()), code)
+
+
+def conflicts(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The differences that keep two identities from being parts of one run."""
+    shared = first["versions"].keys() & second["versions"].keys()
+    return differences(_essence(first, shared), _essence(second, shared))
 
 
 def missing_shards(identity: Mapping[str, Any]) -> str | None:

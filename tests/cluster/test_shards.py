@@ -8,6 +8,7 @@ from difftest.errors import UsageError
 from difftest.store import CaseRecord, Result, RunStore, merge, read_run
 from difftest.store.shards import Shard
 from difftest.triage.compare import compare_runs
+from difftest.triage.findings import Finding, read_findings, write_finding
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,18 @@ def test_missing_and_duplicated_shards_are_pointed_out_and_can_be_made_up_for(cl
     assert "shard" not in read_run(out).meta["identity"]
     assert "a run of its own" in cli("report", first, second, "--out", third).stderr
     assert cli("report", first).status == 0
+
+
+def test_the_findings_of_an_earlier_merger_are_kept_only_for_the_same_libraries(cli, tmp_path):
+    old = [shard(tmp_path, label) for label in ("1/2", "2/2")]
+    new = [shard(tmp_path, label, versions={"eager": {"torch": "2"}}) for label in ("1/2", "2/2")]
+    out = tmp_path / "all"
+    assert cli("report", *old, "--out", out).status == 0
+    write_finding(out, Finding("neg", "eager", "mismatch", "a title", "a reason", {}, ["case1"]))
+    assert cli("report", *old, "--out", out).status == 0 and len(read_findings(out)) == 1
+    done = cli("report", *new, "--out", out)
+    assert done.status == 2 and "versions.eager.torch" in done.stderr
+    assert read_run(out).versions == {"eager": {"torch": "1"}}
 
 
 def test_shards_of_unlike_machines_merge_with_a_note(tmp_path):
