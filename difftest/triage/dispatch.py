@@ -23,7 +23,9 @@ class Triage:
         self._written = set(self._causes)
         self._changed = threading.Condition()
         self._busy: list[Failure] = []
-        self.pending = [each for each in failures if not any(each.case.id in f.cases for f in self._peers(each))]
+        # A label may have come or gone since, and the finding's files must not be written again for that.
+        done = {(case, f.backend, f.verdict, self._causes[f.id].sort) for f in findings for case in f.cases}
+        self.pending = [each for each in failures if (each.case.id, *each.kind[:3]) not in done]
         for finding in findings:
             self._absorb(finding)
 
