@@ -78,7 +78,7 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
     identity = run.meta["identity"]
     specs = choose_backends(",".join(dict.fromkeys(failure.result.backend for failure in work.pending)))
     specs = [replace(spec, options=identity["options"].get(spec.label, {})) for spec in specs]
-    # A specimen is run as it is, and never from a cache of compiled graphs.
+    # A specimen is run as it is, at its own size.
     settings = Settings(
         device=identity["device"],
         full_size=True,
