@@ -10,7 +10,8 @@ from difftest.runner.lab import WorkerLab
 from difftest.runner.protocol import Target
 from difftest.runner.service import BackendRaised, Exhibit, Service
 from difftest.runner.settings import Settings
-from difftest.runner.symptoms import FAILURES, Symptom
+from difftest.runner.symptoms import Symptom
+from difftest.store import FINDINGS
 from difftest_backends.eager import Eager
 
 
@@ -27,7 +28,7 @@ def investigate(backend, text):
         outcome = service.judged(prepared, service.observe(prepared, inputs), exhibit)
     except BackendRaised as raised:
         outcome = raised.outcome
-    assert outcome.verdict in FAILURES, f"there is nothing to blame: {outcome}"
+    assert outcome.verdict in FINDINGS, f"there is nothing to blame: {outcome}"
     with tempfile.TemporaryDirectory() as folder:
         symptom = Symptom.of(outcome.verdict, outcome.fields)
         lab = WorkerLab(service, prepared.program, exhibit, symptom, outcome.fields["reason"], Path(folder, "notes"))

@@ -14,7 +14,7 @@ from rich.text import Text
 from difftest.cli.terminal import STYLES, console, print_table, printable, say
 from difftest.report import wording
 from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
-from difftest.report.summary import by_backend, title
+from difftest.report.summary import by_backend
 from difftest.runner.settings import EAGER
 from difftest.store import FINDINGS, VERDICTS, CaseRecord, Result, StoredRun
 from difftest.store.changes import Comparison
@@ -61,7 +61,7 @@ class Display:
             for result in results:
                 if result.verdict in FINDINGS and (result.case, result.backend, result.verdict) not in self._shown:
                     self._shown.add((result.case, result.backend, result.verdict))
-                    rest = f" {result.backend} {result.case} {title(self._cases[result.case])}: {result.reason}"
+                    rest = f" {result.backend} {result.case} {self._cases[result.case].title}: {result.reason}"
                     known = f" (known: {result.known})" if result.known else ""
                     style = "dim" if known else STYLES[result.verdict]
                     line = Text.assemble((result.verdict, style), printable(known + rest))

@@ -139,9 +139,13 @@ def run(
             except KeyboardInterrupt:
                 pool.close()
                 interrupted = True
+    del chosen, sweep  # the report needs their memory
     status = end.finish(folder, command, interrupted)
     if then_triage and status is not Status.INTERRUPTED:
-        triage(folder)
+        try:
+            triage(folder)
+        except UsageError as error:  # the run's own status is what a script waits for
+            complain(f"triage did not run: {error}")
     raise typer.Exit(status)
 
 

@@ -92,7 +92,7 @@ class Sweep:
             if reuse is not None and pool.remembered:
                 pending = self._recall(reuse, list(pending), sink)
                 count = len(pending)
-                pool.wake({name for case, _ in pending for name in (EAGER, *self._lacking(case))})
+                pool.revive({name for case, _ in pending for name in (EAGER, *self._lacking(case))})
             pool.run(pending, fresh, min(self.jobs or pool.default_jobs(count), count), self.done, self.deadline)
 
     def _lacking(self, case: str) -> list[str]:

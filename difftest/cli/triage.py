@@ -2,6 +2,7 @@
 
 import re
 import signal
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,8 @@ from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, print_table, say
 from difftest.runner.pool import Pool, cores
 from difftest.runner.registry import choose_backends
-from difftest.runner.settings import Settings
-from difftest.runner.symptoms import FAILURES
-from difftest.store import StoredRun, read_run
+from difftest.runner.settings import EAGER, Settings
+from difftest.store import FINDINGS, StoredRun, read_run
 from difftest.store.database import differences
 from difftest.store.locks import locked
 from difftest.triage.findings import FOLDER, Finding, read_findings
@@ -36,8 +36,11 @@ def triage(
     seconds = options.seconds("--budget", budget)
     run = read_run(folder)
     limit = _timeout(run) if timeout is None else options.seconds("--timeout", timeout)
-    wanted = run.backends if backends is None else [spec.label for spec in choose_backends(backends)]
-    failing = replace(run, results=[r for r in run.results if r.verdict in FAILURES and r.backend in wanted])
+    wanted = run.backends
+    if backends is not None:
+        with_eager = EAGER in (name.strip() for name in backends.split(","))
+        wanted = [spec.label for spec in choose_backends(backends) if spec.label != EAGER or with_eager]
+    failing = replace(run, results=[r for r in run.results if r.verdict in FINDINGS and r.backend in wanted])
     if not failing.results:
         say(f"{folder} has no mismatch, crash, timeout or error to triage.")
         return
@@ -72,6 +75,7 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
     from difftest.triage.grouping import failures
 
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")  # meta kernels warn of proposals that are then thrown away
     work = Triage(folder, read_findings(folder), failures(run))
     if not work.pending:
         return

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-from difftest.report.summary import worst_results
+from difftest.report.speedups import worst_results
 from difftest.runner.messages import INTERNAL
 from difftest.store import PASSED, Result, StoredRun
 from difftest.store.export import replace_file

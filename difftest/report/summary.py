@@ -4,13 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from difftest.report.speedups import Mean, worst_results
-from difftest.store import VERDICTS, CaseRecord, Result, StoredRun
-
-__all__ = ["Tally", "by_backend", "title", "worst_results"]
-
-
-def title(case: CaseRecord) -> str:
-    return case.title
+from difftest.store import VERDICTS, Result, StoredRun
 
 
 @dataclass

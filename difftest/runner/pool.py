@@ -129,6 +129,13 @@ class Pool:
         finally:
             threads.shutdown(wait=False)
 
+    def revive(self, labels: Collection[str]) -> None:
+        """Start backends whose greetings were only remembered. Raise `UsageError` if one no longer runs as it did."""
+        for label, hello in self.wake(labels).items():
+            self._require(label, hello)
+            if hello.device != (before := self.hellos[label].device):
+                raise UsageError(f"{label} is now on {hello.device}, and was on {before}: give --device")
+
     def _require(self, label: str, hello: Hello) -> None:
         if hello.problem is not None:
             raise UsageError(f"the backend {label} cannot run: {hello.problem}")

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-FAILURES = ("mismatch", "crash", "timeout", "error")
 STRUCTURAL = ("shape", "dtype", "strides", "aliasing", "mutation", "distribution")
 VALUES = "values"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.errors import UsageError
-from difftest.runner.symptoms import FAILURES
+from difftest.store import FINDINGS
 from difftest.store.export import replace_file
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """New before known, then by severity, then by the models and cases that they touch."""
 
     def rank(f: Finding) -> tuple[Any, ...]:
-        return not f.reproduced, f.known is not None, FAILURES.index(f.verdict), -len(f.models), -len(f.cases), f.id
+        return not f.reproduced, f.known is not None, FINDINGS.index(f.verdict), -len(f.models), -len(f.cases), f.id
 
     return sorted(findings, key=rank)
 
@@ -84,7 +84,7 @@ def read_findings(run: Path) -> list[Finding]:
                 raise UsageError(f"{path} {cause}")
             record["id"] = path.parent.name
             found.append(Finding(**{key: record[key] for key in names & record.keys()}))
-            if found[-1].verdict not in FAILURES:
+            if found[-1].verdict not in FINDINGS:
                 raise ValueError(f"{found[-1].verdict!r} is no verdict of a finding")
         except json.JSONDecodeError as error:
             raise UsageError(f"{path}:{error.lineno}: {error.msg}. Remove its folder to triage it again.") from None

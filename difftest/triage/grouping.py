@@ -14,11 +14,11 @@ from difftest.aten.tables import base_name
 from difftest.inputs import NotRunnable, prepare
 from difftest.program import Program, parse_program
 from difftest.runner.investigation import Blame
-from difftest.runner.symptoms import FAILURES, STRUCTURAL, Symptom
-from difftest.store import CaseRecord, Result, StoredRun
+from difftest.runner.symptoms import STRUCTURAL, Symptom
+from difftest.store import FINDINGS, CaseRecord, Result, StoredRun
 from difftest.triage.passes import SMALL
-from difftest.triage.patterns import compatible, pattern
-from difftest.triage.specimen import Specimen
+from difftest.triage.patterns import UNTOLD, compatible, pattern
+from difftest.triage.reducer import Reducer
 from difftest.triage.traits import THEME_TRAITS, outline, traits, value_traits
 
 # An error message of this length says more about its cause than the operator does.
@@ -56,14 +56,14 @@ def failures(run: StoredRun) -> list[Failure]:
         found.setdefault((failure.case.id, *failure.kind[:3]), failure)
 
     def order(f: Failure) -> tuple[int, int, int, int]:
-        return FAILURES.index(f.symptom.verdict), len(f.program.calls), len(f.traits), f.result.elements or 0
+        return FINDINGS.index(f.symptom.verdict), len(f.program.calls), len(f.traits), f.result.elements or 0
 
     return sorted(found.values(), key=order)
 
 
 def _failures(run: StoredRun) -> Iterator[Failure]:
     for result in sorted(run.results, key=lambda result: result.values != "normal"):
-        if result.verdict not in FAILURES:
+        if result.verdict not in FINDINGS:
             continue
         case = run.cases[result.case]
         program = parse_program(case.program)
@@ -93,13 +93,13 @@ class Cause:
     looks: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, failure: Failure, reduced: Specimen, finished: bool) -> "Cause":
-        program = reduced.program
+    def of(cls, reducer: Reducer, finished: bool) -> "Cause":
+        reduced, program = reducer.best, reducer.best.program
         has = traits(program) | {trait for name in reduced.free for trait in value_traits(reduced.values[name])}
         ops = sorted({base_name(call.op) for call in program.calls})
         is_large = finished and any(spec.numel > SMALL for _, spec in program.inputs)
         least = reduced.elements if is_large else 0
-        return cls(failure.symptom.sort, failure.pattern, ops, outline(program), sorted(has), least)
+        return cls(reducer.symptom.sort, reducer.pattern, ops, outline(program), sorted(has), least)
 
     @classmethod
     def unreduced(cls, failure: Failure) -> "Cause":
@@ -119,7 +119,7 @@ class Cause:
         """A failure that was reduced to this cause."""
         self.themes = sorted({*self.themes, failure.theme})
         self.looks.append(failure.look)
-        if compatible(self.pattern, "") and self.pattern != failure.pattern:
+        if self.pattern == UNTOLD:
             self.pattern = failure.pattern
 
     def is_same(self, blame: Blame, other: "Cause", theirs: Blame, verdict: str) -> bool:

@@ -87,7 +87,7 @@ def study(failure: Failure, bench: Bench, budget: float) -> Study:
     except Exception:  # what has been reached so far is still worth a finding
         finished, fault = False, traceback.format_exc()
     best = reducer.best
-    found = Study(failure, Cause.of(failure, best, finished), reducer.outcome, best, started=started)
+    found = Study(failure, Cause.of(reducer, finished), reducer.outcome, best, started=started)
     found.outcome.fields["flaky"] = outcome.fields["flaky"]
     found.needs = list(dict.fromkeys(reducer.needs.values()))
     found.reduction = {

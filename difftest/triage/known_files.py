@@ -28,6 +28,7 @@ _CHOICES = {
     "values": PROFILES,
     "dtypes": tuple(DTYPES),
 }
+_FORMAT_VERSION = 1
 _HEADER = re.compile(r"\s*\[\[\s*issue\s*\]\]")
 
 
@@ -63,6 +64,9 @@ def _read(path: Path) -> list[tuple[str, KnownIssue]]:
     except tomllib.TOMLDecodeError as error:
         position = re.search(r"at line (\d+)", str(error))
         raise UsageError(f"{path}:{position[1] if position else len(lines)}: this is not TOML: {error}") from None
+    if (version := document.pop("format", _FORMAT_VERSION)) != _FORMAT_VERSION:
+        cause = f"unknown format {version!r}: this difftest reads format {_FORMAT_VERSION}"
+        raise UsageError(f"{path}:{_line(lines, 0, 'format')}: {cause}")
     for key, value in document.items():
         if key != "issue" or not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
             raise UsageError(f"{path}:{_line(lines, 0, key)}: unexpected {key!r}: each entry starts with [[issue]]")

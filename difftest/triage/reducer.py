@@ -13,13 +13,14 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from difftest.aten import InvalidCall
-from difftest.aten.shapes import Shapes
 from difftest.inputs import NotRunnable, prepare, validate
+from difftest.inputs.resizing import Resizer
 from difftest.inputs.tensors import storage_of
 from difftest.oracle.elements import same_bits
 from difftest.program import Program, format_program
 from difftest.runner.messages import Outcome
-from difftest.runner.symptoms import FAILURES, Symptom
+from difftest.runner.symptoms import Symptom
+from difftest.store import FINDINGS
 from difftest.triage.patterns import NONE, UNTOLD, pattern
 from difftest.triage.specimen import Focus, Specimen, carried
 
@@ -59,7 +60,7 @@ class Reducer:
         self.loose = False
         """Whether any pattern will do."""
         self.compilations = 0
-        self._pattern, self._theme = pattern(outcome.fields), theme
+        self.pattern, self._theme = pattern(outcome.fields), theme
         self._tries = _FLAKY_TRIES if outcome.fields.get("flaky") else 1
         self._answers: dict[tuple[str, bool, bool], Answer] = {}
         self._other_faults: set[str] = set()
@@ -71,9 +72,9 @@ class Reducer:
         try:
             validate(program)
             program = prepare(program, self.prober.device, None, None).program
-            return program if Shapes(program).complete or not self.best.shapes.complete else None
         except (InvalidCall, NotRunnable, RuntimeError):
             return None
+        return program if _is_consistent(program) or not _is_consistent(self.best.program) else None
 
     def attempt(
         self, program: Program | None, topic: str = "", need: str = "", known: Mapping[str, Tensor] | None = None
@@ -96,6 +97,17 @@ class Reducer:
         if answer is Answer.OTHER and self.strict and topic:
             self._other_faults.add(topic)
         self.note(topic, need if answer is Answer.RIGHT else "")
+        return answer
+
+    def attempt_start(self, program: Program | None) -> Answer:
+        """Try the program without its last calls. They shape the pattern of wrong values, so that may change."""
+        self.loose = True
+        try:
+            answer = self.attempt(program)
+        finally:
+            self.loose = False
+        if answer is Answer.SAME:
+            self.pattern = pattern(self.outcome.fields)
         return answer
 
     def note(self, topic: str, need: str) -> None:
@@ -127,16 +139,16 @@ class Reducer:
         return next((answer for answer in (Answer.OTHER, Answer.RIGHT) if answer in answers), Answer.INVALID)
 
     def _judge(self, outcome: Outcome) -> Answer:
-        if outcome.verdict not in FAILURES:
+        if outcome.verdict not in FINDINGS:
             return Answer.RIGHT if outcome.verdict in ("match", "imprecise") else Answer.INVALID
         if not self.symptom.resembles(Symptom.of(outcome.verdict, outcome.fields)):
             return Answer.OTHER
         if outcome.fields.get("flaky") and self._tries == 1:
             return Answer.OTHER
         found = pattern(outcome.fields)
-        if found == self._pattern or self._pattern == UNTOLD or self.loose:
+        if found == self.pattern or self.pattern == UNTOLD or self.loose:
             return Answer.SAME
-        return Answer.SAME if not self.strict and (found == UNTOLD or self._pattern == NONE) else Answer.OTHER
+        return Answer.SAME if not self.strict and (found == UNTOLD or self.pattern == NONE) else Answer.OTHER
 
     def _focus(self) -> Focus | None:
         worst = self.outcome.fields.get("worst")
@@ -146,6 +158,16 @@ class Reducer:
         name = self.best.program.outputs[int(last)] if worst["tensor"].startswith("output") else last
         shape = tuple(getattr(self.best.shapes.names.get(name), "shape", ()))
         return Focus(shape, tuple(worst["index"])) if len(shape) == len(worst["index"]) else None
+
+
+def _is_consistent(program: Program) -> bool:
+    """Whether its shapes obey the operators' rules. Some kernels, such as batch norm's, do not check them."""
+    try:
+        resizer = Resizer(program)
+        same = resizer.resize({}) if resizer.shapes.complete else None
+    except (InvalidCall, RuntimeError, IndexError, AttributeError, ZeroDivisionError):
+        return False
+    return same is not None and same[0].inputs == program.inputs
 
 
 def _distinct(specimens: Iterable[Specimen]) -> Iterable[Specimen]:

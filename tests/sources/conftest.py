@@ -22,5 +22,5 @@ def shared():
     """The folder beside the checkout that holds the whole dataset, which is not distributed with difftest."""
     path = Path(__file__).resolve().parents[3] / "shared"
     if not (path / "corpus").is_dir():
-        pytest.skip("the whole dataset is not in ../shared")
+        pytest.skip("the whole dataset is not beside the checkout")
     return path

@@ -62,7 +62,10 @@ def drop_calls(reducer: Reducer) -> None:
             tensors = {name: value for name, value in known[1].items() if isinstance(value, Tensor)}
             for bypass in (True, False):
                 smaller = _without(best.program, best.shapes, removed, known[1], bypass)
-                if reducer.attempt(smaller, topic, f"only with {call.op} in the same graph", tensors) is Answer.SAME:
+                answer = reducer.attempt(smaller, topic, f"only with {call.op} in the same graph", tensors)
+                if answer is Answer.OTHER and removed.stop >= len(best.program.calls):
+                    answer = reducer.attempt_start(smaller)
+                if answer is Answer.SAME:
                     break
             else:
                 start += length
