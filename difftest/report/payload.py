@@ -124,7 +124,7 @@ def parcels(run: StoredRun, problems: Sequence[Problem]) -> list[str]:
         results[result.case].append(result)
 
     def detail(case: CaseRecord) -> dict[str, Any]:
-        rows = [[_short(vars(result)[name]) for name in _FIELDS] for result in results[case.id]]
+        rows = [[_short(getattr(result, name)) for name in _FIELDS] for result in results[case.id]]
         listings = [
             {"backend": r.backend, "code": _cut(run.code.get((r.case, r.backend), "")), "profile": r.error_profile}
             for r in results[case.id]

@@ -29,8 +29,18 @@ class CaseRecord:
         return self.op or self.name or " → ".join(self.ops)
 
 
-@dataclass
-class Result:
+class _Slotted:
+    """`vars` gives a copy of the fields. A dictionary for each of a dataset's results would take some 100 MB."""
+
+    __slots__: tuple[str, ...] = ()
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return {name: getattr(self, name) for name in self.__slots__}
+
+
+@dataclass(slots=True)
+class Result(_Slotted):
     """One case on one backend under one value profile. docs/results.md describes the fields."""
 
     case: str
