@@ -13,6 +13,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from playwright.sync_api import sync_playwright
 
@@ -49,7 +50,8 @@ def generated(real: StoredRun) -> StoredRun:
     wrong = [r for r in real.results if r.verdict == "mismatch" and (r.case, r.backend) in real.code]
     seeds = [record(case) for case in load([]).cases]
     identity = real.meta["identity"] | {"backends": BACKENDS, "values": ["normal", "special"], "timing": True}
-    run = StoredRun({"identity": identity, "command": "difftest run", "started": "now"}, {}, [])
+    code: dict[tuple[str, str], str] = {}
+    run = StoredRun({"identity": identity, "command": "difftest run", "started": "now"}, {}, [], code)
 
     def resized(text: str) -> str:
         return re.sub(r"\b\d{2,}\b", lambda _: str(chance.randint(10, 2048)), text)
@@ -62,13 +64,14 @@ def generated(real: StoredRun) -> StoredRun:
         size = {"ran_as": f"{resized(seed.program)}# scaled down", "elements": chance.randint(1, 2**19), "scaled": True}
         for backend in BACKENDS:
             like = chance.choice(wrong) if chance.random() < 0.02 else None
-            run.code |= {(case.id, backend): real.code[like.case, like.backend]} if like else {}
+            code |= {(case.id, backend): real.code[like.case, like.backend]} if like else {}
             names = ("time_us", "eager_time_us", "speedup", "speedup_low", "speedup_high", "compile_s", "gb_per_s")
             timing = {name: chance.lognormvariate(0, 1) for name in names}
             for values in identity["values"]:
                 errors = {name: chance.random() for name in ("max_abs", "max_rel", "max_ulp", "ref_max_ulp")}
                 base = replace(like or Result("", "", "", "match"), case=case.id, backend=backend, values=values)
-                run.results.append(Result(**vars(base) | size | timing | errors))
+                fields: dict[str, Any] = {**vars(base), **size, **timing, **errors}
+                run.results.append(Result(**fields))
     return run
 
 

@@ -7,7 +7,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from difftest.report.summary import by_backend, title, worst_results
+from difftest.report.speedups import worst_results
+from difftest.report.summary import by_backend
 from difftest.store import COMPARED, VERDICTS, StoredRun, read_run
 
 
@@ -21,7 +22,7 @@ def print_tables(run: StoredRun) -> None:
     ops: dict[tuple[str, str], Counter[str]] = {}
     for result in worst_results(run.results).values():
         if result.verdict != "match":
-            op = title(run.cases[result.case]).removeprefix("aten.").removesuffix(".default")
+            op = run.cases[result.case].title.removeprefix("aten.").removesuffix(".default")
             ops.setdefault((result.backend, result.verdict), Counter())[op] += 1
     print("\n| Backend | Verdict | Ops |\n|---|---|---|")
     for (backend, verdict), counted in sorted(ops.items()):

@@ -56,7 +56,7 @@ class Steps:
         raise DeadEnd
 
     def start(self, ranks: tuple[int, ...] | None = None, plain: float = 0.55) -> Value:
-        shape = self.random.shape(ranks and self.random.choice(ranks), 2 if ranks else 0)
+        shape = self.random.shape(self.random.choice(ranks) if ranks else None, 2 if ranks else 0)
         return self.b.new(shape, self.random.dtype(), plain=plain)
 
     def several(self, value: Value, least: int, most: int, *families: str) -> Value:

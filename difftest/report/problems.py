@@ -36,10 +36,10 @@ class Problem:
 
 def problems(run: StoredRun, findings: Sequence[Finding]) -> list[Problem]:
     """New before known, then by severity, then by the models and cases that they touch."""
-    owners: dict[tuple[str, str, str], list[Finding]] = {}
+    owners: dict[tuple[str, str, str], list[Finding | None]] = {}
     for finding in findings:
-        for case in finding.cases:
-            owners.setdefault((case, finding.backend, finding.verdict), []).append(finding)
+        for member in finding.cases:
+            owners.setdefault((member, finding.backend, finding.verdict), []).append(finding)
     found: dict[object, Problem] = {}
     seen: set[tuple[str, str, str]] = set()
     for result in run.results:

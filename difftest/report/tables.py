@@ -38,9 +38,9 @@ def by_op(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
     """A chain counts under each of its operators, but once triaged, its failure only under those that it needs."""
     guilty: dict[tuple[str, str], set[str]] = {}
     for problem in problems:
-        for case in problem.results:
-            ops = problem.finding.ops if problem.finding else run.cases[case].ops
-            guilty.setdefault((case, problem.backend), set()).update(ops)
+        for member in problem.results:
+            ops = problem.finding.ops if problem.finding else run.cases[member].ops
+            guilty.setdefault((member, problem.backend), set()).update(ops)
     rows: dict[str, Row] = {}
     backends = run.backends
     for case in run.cases.values():

@@ -33,7 +33,8 @@ def merge(runs: Sequence[StoredRun]) -> StoredRun:
     if len(runs) == 1:
         return runs[0]
     identities = [run.meta["identity"] for run in runs]
-    identity = {key: value for key, value in identities[0].items() if key != SHARD} | {"versions": {}}
+    identity: dict[str, Any] = {key: value for key, value in identities[0].items() if key != SHARD}
+    identity["versions"] = {}
     for theirs in identities:
         if found := conflicts(identity, theirs):
             raise UsageError(f"these runs cannot be merged, because they differ in {'; '.join(found)}")

@@ -171,9 +171,8 @@ def _constant(b: Builder, op: str) -> list[Value]:
     dtype = b.focus.dtype if b.focus and random.chance(0.7) else random.dtype()
     shape = b.focus.shape if b.focus else random.shape()
     length, value = shape[-1] if shape else random.size(), random.number(dtype, exact=True)
-    args: list[Any] = {"full": [shape, value], "scalar_tensor": [value], "eye.m": [random.size(), length]}.get(
-        op, [shape]
-    )
+    special: dict[str, list[Any]] = {"full": [shape, value], "scalar_tensor": [value], "eye.m": [random.size(), length]}
+    args = special.get(op, [shape])
     if op == "arange.start_step":
         dtype = random.pick(dtype, "i64")
         start, step = (0, 1) if random.flag() else (random.pick(0, 1, -3, -20, 100), random.pick(1, 2, -1, -3, 7))

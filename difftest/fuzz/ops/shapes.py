@@ -77,7 +77,11 @@ def _split(b: Builder, op: str) -> list[Value]:
     x, random = b.subject(ranks=_RANKED), b.random
     dim = random.dim(x.rank)
     cut = random.randint(0, x.shape[dim])
-    sizes = {"split_with_sizes": [[cut, x.shape[dim] - cut]], "split.Tensor": [max(cut, 1)], "unbind.int": []}
+    sizes: dict[str, list[Any]] = {
+        "split_with_sizes": [[cut, x.shape[dim] - cut]],
+        "split.Tensor": [max(cut, 1)],
+        "unbind.int": [],
+    }
     return b.call(op, x, *sizes[op], dim)
 
 
