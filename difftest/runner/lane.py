@@ -11,7 +11,7 @@ from difftest.program import Program, parse_program
 from difftest.runner.draws import Draws, answer, internal
 from difftest.runner.gates import Memory, Quiet
 from difftest.runner.messages import INTERNAL, Footprint, InternalFault, Outcome, Plan, Source, WorkerLost, failure
-from difftest.runner.outcomes import against_floor, combined, is_lasting, weakness
+from difftest.runner.outcomes import against_floor, combined, is_lasting, may_have_corrupted, weakness
 from difftest.runner.processes import Worker
 from difftest.runner.settings import EAGER, Settings
 from difftest.store import COMPARED, Result
@@ -83,6 +83,7 @@ class _CaseRun:
         self._asked = {EAGER}
         self._doubtful: set[str] = set()
         self._retried: set[str] = set()
+        self._tainted: set[str] = set()
 
     def run(self) -> None:
         lane = self._lane
@@ -110,6 +111,8 @@ class _CaseRun:
             for label in self._speed if lane.device == "cuda" or lane.settings.full_size else ():
                 with contextlib.suppress(WorkerLost):
                     lane.call(label, "release")
+        for label in self._tainted:
+            lane.workers[label].stop()
 
     def _end_all(self, outcome: Outcome) -> None:
         self._ended |= dict.fromkeys(self._lane.workers.keys() - self._ended.keys(), outcome)
@@ -142,6 +145,8 @@ class _CaseRun:
             self._doubt(EAGER, found)
             return found
         self._asked |= found.keys()
+        if not lane.settings.in_process:
+            self._tainted |= {label for label, outcome in found.items() if may_have_corrupted(outcome)}
         for label, outcome in found.items():
             self._doubt(label, outcome)
         errors = {label for label in wanted if label in found and found[label].verdict == "error"} - self._retried

@@ -56,6 +56,18 @@ def combined(outcomes: Sequence[Outcome]) -> Outcome:
     return Outcome(worst.verdict, fields, worst.code)
 
 
+def may_have_corrupted(outcome: Outcome) -> bool:
+    """Generated code that is wrong on ordinary values may have left its buffers, and would crash a later case."""
+    fields = outcome.fields
+    is_ordinary = fields.get("draw") in (None, "ordinary")
+    return (
+        outcome.verdict == "mismatch"
+        and is_ordinary
+        and bool(fields.get("worst"))
+        and fields.get("executed_as") == "generated"
+    )
+
+
 def weakness(eager: Sequence[Outcome]) -> str | None:
     """What would have passed on every draw."""
     found = [outcome.weaknesses for outcome in eager if outcome.verdict in COMPARED]

@@ -11,7 +11,7 @@ VALUES = "values"
 # What varies with the program's sizes and names, or from run to run.
 _INCIDENTAL = (
     (re.compile(r"^(with [^,]+, )?while [a-z ]+: |; flaky: .*$"), ""),
-    (re.compile(r"/[\w./-]+|0x[0-9a-f]+"), "_"),
+    (re.compile(r"/[\w./-]+|0x[0-9a-f]+|\btensor\(\w+\)"), "_"),
     (re.compile(r"\b(node|val|x|arg|buf|tmp|input|output|s|u)_?\w*?\d+(_\d+)?\b|\bnode_\w+"), "_"),
     (re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?"), "N"),
     (re.compile(r"[\[({](N|_|[, ])*[\])}]"), "[]"),

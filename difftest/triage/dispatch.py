@@ -7,6 +7,7 @@ from pathlib import Path
 
 from difftest.runner.investigation import Blame
 from difftest.runner.lane import Lane
+from difftest.runner.outcomes import may_have_corrupted
 from difftest.runner.pool import Pool
 from difftest.runner.settings import EAGER
 from difftest.triage.bench import Bench
@@ -105,8 +106,8 @@ class Triage:
                         self._written.add(finding.id)
                         write_finding(self.folder, finding)
                         report(finding)
-                # Experiments reach into a compiler, and a faulty kernel may have damaged its process.
-                if finding.verdict == "crash":
+                # A faulty kernel may have damaged its process.
+                if found.outcome.verdict == "crash" or may_have_corrupted(found.outcome):
                     lane.workers[label].stop()
                 for worker in lane.workers.values():
                     worker.recycle()

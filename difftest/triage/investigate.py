@@ -77,7 +77,9 @@ def study(failure: Failure, bench: Bench, budget: float) -> Study:
             outcome.fields["flaky"] = bool(attempt or outcome.fields.get("flaky"))
             break
     else:
-        return _not_again(failure, outcome, started)
+        # Code that leaves its buffers gives wrong values in one process and kills another.
+        if {outcome.verdict, failure.symptom.verdict} != {"crash", "mismatch"}:
+            return _not_again(failure, outcome, started)
     reducer = Reducer(bench, specimen, outcome, failure.theme, time.monotonic() + budget)
     fault = None
     try:
@@ -88,7 +90,8 @@ def study(failure: Failure, bench: Bench, budget: float) -> Study:
         finished, fault = False, traceback.format_exc()
     best = reducer.best
     found = Study(failure, Cause.of(reducer, finished), reducer.outcome, best, started=started)
-    found.outcome.fields["flaky"] = outcome.fields["flaky"]
+    found.cause.sort = failure.symptom.sort
+    found.outcome.fields["flaky"] = outcome.fields.get("flaky")
     found.needs = list(dict.fromkeys(reducer.needs.values()))
     found.reduction = {
         "finished": finished,
@@ -156,7 +159,7 @@ def write_up(run: Path, found: Study, finding: Finding, bench: Bench, nursery: N
     if script is not None:
         replace_file(folder / SCRIPT, [script])
         limit, tries = bench.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
-        finding.reproducer = reproducer.confirm(folder / SCRIPT, finding.verdict, nursery, limit, tries)
+        finding.reproducer = reproducer.confirm(folder / SCRIPT, found.outcome.verdict, nursery, limit, tries)
     eager = (
         Bench(bench.lane, EAGER).probe(found.specimen).fields
         if found.specimen and found.outcome.fields.get("worst")
@@ -172,14 +175,14 @@ def _script(found: Study, finding: Finding, bench: Bench) -> tuple[str | None, d
     generated: dict[str, str | bytes] = {"generated.txt": found.outcome.code} if found.outcome.code else {}
     part = bench.script(found.blame) if found.specimen else "the failure did not happen again"
     evidence = None
-    if not isinstance(part, str) and finding.verdict == "mismatch":
+    if not isinstance(part, str) and found.outcome.verdict == "mismatch":
         evidence = bench.evidence(_TRIES)
         part = part if evidence else "the failure did not happen again"
     if isinstance(part, str):
         finding.reproducer = {"confirmed": False, "problem": part}
         return None, generated
     assert found.specimen is not None
-    timeout, symptom = bench.lane.settings.timeout, found.failure.symptom
+    timeout, symptom = bench.lane.settings.timeout, Symptom.of(found.outcome.verdict, found.outcome.fields)
     text = reproducer.source(
         finding.title, found.specimen, bench.device, part, symptom, finding.reason, evidence, timeout
     )

@@ -118,3 +118,16 @@ def test_a_fault_of_difftest_itself_gives_status_3(cli, tmp_path):
     assert run.status == 3
     assert [result["verdict"] for result in run.results] == ["match", "skipped"]
     assert "fault of difftest: KeyError" in run.results[1]["reason"]
+
+
+def test_a_case_that_writes_out_of_bounds_does_not_crash_the_next(cli):
+    """In torch 2.13, Inductor leaves its buffers for a write through an unfold with gaps."""
+    scribbles = (
+        "Program: scribbles\nx = T([2, 31], f32)\nt = aten.permute.default(x, [1, 0])\n"
+        "w = aten.unfold.default(t, -1, 2, 3)\naten.abs_.default(w)\nr = aten.fmod.Scalar(x, 7.3)\nreturn r\n"
+    )
+    innocent = "".join(f"Program: add-{n}\nx = T([{n}], f32)\nr = aten.add.Tensor(x, x)\nreturn r\n" for n in (31, 62))
+    run = cli.run(scribbles + innocent, "--backends", "inductor", "--no-timing", "--values", "normal", "--jobs", 1)
+    verdicts = {name: result["verdict"] for (name, backend), result in run.worst().items() if backend == "inductor"}
+    assert verdicts.pop("scribbles") in ("mismatch", "crash")
+    assert set(verdicts.values()) == {"match"}

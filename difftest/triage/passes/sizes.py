@@ -85,8 +85,10 @@ def _one_dimension(program: Program, name: str, dim: int, size: int) -> Program:
     return refit_gradients(replace(program, inputs=tuple(specs.items())))
 
 
-def _weight(program: Program) -> tuple[int, int]:
-    return sum(spec.numel for _, spec in program.inputs), elements(program)
+def _weight(program: Program) -> tuple[int, int, int]:
+    """What a smaller program has less of. The last counts where tensors are empty."""
+    specs = [spec for _, spec in program.inputs]
+    return sum(spec.numel for spec in specs), elements(program), sum(sum(spec.shape) for spec in specs)
 
 
 def _turned(reducer: Reducer, knob: _Knob, size: int, than: Program) -> Program | None:
