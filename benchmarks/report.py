@@ -51,7 +51,7 @@ def generated(real: StoredRun) -> StoredRun:
     seeds = [record(case) for case in load([]).cases]
     identity = real.meta["identity"] | {"backends": BACKENDS, "values": ["normal", "special"], "timing": True}
     code: dict[tuple[str, str], str] = {}
-    run = StoredRun({"identity": identity, "command": "difftest run", "started": "now"}, {}, [], code)
+    run = StoredRun({"identity": identity, "command": "difftest run", "started": "now", "invalid": []}, {}, [], code)
 
     def resized(text: str) -> str:
         return re.sub(r"\b\d{2,}\b", lambda _: str(chance.randint(10, 2048)), text)

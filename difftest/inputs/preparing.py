@@ -9,7 +9,7 @@ from difftest.inputs.adapting import adapt, densify, retype
 from difftest.inputs.drawing import stored_values
 from difftest.inputs.migrations import migrate
 from difftest.inputs.outputs import name_results
-from difftest.inputs.scaling import BUDGET, elements, scale
+from difftest.inputs.scaling import BUDGET, elements, narrow_gaps, scale
 from difftest.program import Program, format_program, format_row
 
 
@@ -62,6 +62,8 @@ def prepare(program: Program, device: str, dtype: str | None = None, budget: int
     scaled = smaller is not program
     if scaled:
         notes.append(f"scaled down from {elements(program):,} elements")
+    if budget is not None:
+        smaller = narrow_gaps(smaller, budget, notes)
     return _finish(adapt(smaller, device, notes), notes, scaled)
 
 

@@ -1,9 +1,11 @@
 """Scaling a big case down to what a CPU checks quickly."""
 
 import bisect
+from dataclasses import replace
 
 from difftest.aten.shapes import Shapes
 from difftest.inputs.resizing import Axis, AxisKey, Resizer
+from difftest.inputs.tensors import with_narrow_gaps
 from difftest.program import Program
 
 # Below this, compilers stop choosing the parallel and long-reduction code that real sizes get.
@@ -55,6 +57,17 @@ def scale(program: Program, budget: int = BUDGET) -> Program:
             if found is not None and sum(found[2]) < sum(sides) * (1 if shrink_reduced else 0.95):
                 sizes[key], program, sides = found
     return program
+
+
+def narrow_gaps(program: Program, budget: int, notes: list[str]) -> Program:
+    """A thin slice of a huge tensor has few elements, but costs as much to copy as the whole."""
+    wide = [name for name, spec in program.inputs if spec.span - spec.offset > 8 * max(spec.numel, budget)]
+    # The strides among these operators' arguments hold only for the recorded layout.
+    if not wide or any("as_strided" in call.op for call in program.calls):
+        return program
+    notes.append(f"narrower gaps in {', '.join(wide)}")
+    inputs = tuple((name, with_narrow_gaps(s, s.shape) if name in wide else s) for name, s in program.inputs)
+    return replace(program, inputs=inputs)
 
 
 def _smallest(

@@ -31,10 +31,14 @@ def restride(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
     """The same layout at another shape: the order of dimensions in memory, strides of 0, gaps and overlaps."""
     if spec.stride is None or tuple(shape) == spec.shape:
         return replace(spec, shape=tuple(shape))
-    strides = list(spec.stride)
+    return with_narrow_gaps(spec, shape)
+
+
+def with_narrow_gaps(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
+    strides = list(spec.strides)
     old_extent = new_extent = 1
     for dim in sorted(range(len(shape)), key=lambda dim: (spec.strides[dim], spec.shape[dim] > 1)):
-        old = spec.stride[dim]
+        old = spec.strides[dim]
         if old < old_extent:
             strides[dim] = min(old, new_extent)
         else:

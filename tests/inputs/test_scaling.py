@@ -74,3 +74,12 @@ def test_every_operator_stays_valid_when_any_one_axis_shrinks():
         if free and all(resizer.resize({key: axis.size - 2}) is None for key, axis in free.items()):
             broken.append(case.op)
     assert broken == []
+
+
+def test_a_thin_slice_of_a_huge_tensor_keeps_its_shape_and_narrower_gaps():
+    program = parse_row("aten.sigmoid.default", "((T([1024, 192], f16, stride=(47808, 1)),), {})")
+    prepared = prepare(program, "cpu")
+    ((_, spec),) = prepared.program.inputs
+    assert (spec.shape, spec.stride) == ((1024, 192), (768, 1))
+    assert "narrower gaps in x0" in prepared.ran_as()
+    assert prepare(program, "cpu", budget=None).program.inputs == program.inputs
