@@ -4,7 +4,7 @@ EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint install bugs gpu-check clean
+.PHONY: run test lint install dev bugs gpu-check clean
 
 run: install
 	$(BIN)/difftest run --backends eager,inductor,xla,onnxruntime --traces traces/models.csv --limit 12 --fail-on none
@@ -19,6 +19,8 @@ lint: .venv/.dev-$(EXTRA)
 	$(BIN)/lint-imports
 
 install: .venv/.installed-$(EXTRA)
+
+dev: .venv/.dev-$(EXTRA)
 
 # Checks that the bugs of docs/bugs.md are still there.
 bugs: install

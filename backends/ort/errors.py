@@ -17,6 +17,8 @@ class SessionError(Exception):
     """ONNX Runtime rejected the exported model, or failed while running it."""
 
 
+# These take data of every dtype, so a type that they reject is that of an index or a size that the exporter made.
+_MOVES_DATA = "Gather|Scatter|Slice|Reshape|Expand|Tile|Pad|Where|Concat|Split|Squeeze|Unsqueeze"
 _REFUSALS = re.compile(
     "|".join(
         [
@@ -26,7 +28,7 @@ _REFUSALS = re.compile(
             r"\bNOT_IMPLEMENTED\b",
             r"\bNotImplementedError\b",
             # ONNX's own definition of the operator lacks the dtype.
-            r"Type 'tensor\(\w+\)' of input parameter \(\w+\) of operator \(\w+\) in node \(\w*\) is invalid",
+            rf"Type 'tensor\(\w+\)' of input parameter \(\w+\) of operator \((?!{_MOVES_DATA})\w+\) in node \S+ is invalid",
             r"(?i:\b(not (yet |currently )?(supported|implemented)|unsupported (\w+ )?(data ?)?d?type)\b)",
         ]
     )

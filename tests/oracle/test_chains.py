@@ -1,0 +1,43 @@
+"""Chains on which a correct backend differs from the f64 reference by far more than a rounding."""
+
+import pytest
+import torch
+
+from difftest.aten import execute
+from difftest.inputs import copy_of, draw
+from difftest.oracle import Observation, judge, reference
+from difftest.program import parse_program
+
+
+def verdict(text, change=lambda result: result):
+    program = parse_program(text + "\nreturn r")
+    inputs = draw(program)
+    own = [copy_of(tensor) for tensor in inputs]
+    return judge(Observation([change(execute(program, own, "cpu")["r"])], own), reference(program, inputs)).verdict
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        # The rounded sum is a whole number, and so are both ends of its bound.
+        "x = T([40], bf16, values=[9.0625])\ns = aten.cumsum.default(x, 0)\nr = aten.frac.default(s)",
+        # A negative base has a power only where the exponent was rounded to a whole number.
+        "x = T([4], f16, values=[3.0])\ne = aten.mul.Tensor(x, 1.3334)\nr = aten.pow.Scalar(-2.0, e)",
+        # One product underflows to zero, which moves every element before it.
+        "x = T([4], f32, values=[0, 0, 1e-45, 1])\ny = aten.mul.Tensor(x, 0.01)\nb = aten.logical_not.default(y)\n"
+        "v, r = aten.sort.stable(b, stable=True)",
+    ],
+)
+def test_eager_is_right(text):
+    assert verdict(text) == "match"
+
+
+def test_an_undefined_cast_stays_open_through_a_copy_but_its_neighbours_do_not():
+    text = "x = T([2], f32, values=[300, 5])\ni = aten._to_copy.default(x, dtype=i8)\nr = aten.flip.default(i, [0])"
+    assert verdict(text, lambda _: torch.tensor([5, -128], dtype=torch.int8)) == "match"
+    assert verdict(text, lambda _: torch.tensor([6, 44], dtype=torch.int8)) == "mismatch"
+
+
+def test_only_a_subnormal_input_excuses_a_zero_from_a_step_function():
+    assert verdict("x = T([1], f32, values=[1e-40])\nr = aten.sgn.default(x)", torch.zeros_like) == "imprecise"
+    assert verdict("x = T([1], f32, values=[1e-30])\nr = aten.sgn.default(x)", torch.zeros_like) == "mismatch"
