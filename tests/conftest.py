@@ -1,4 +1,5 @@
 import getpass
+import gc
 import json
 import os
 import subprocess
@@ -12,6 +13,8 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Spinning threads would take the cores from the other tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# By default, the collector would walk the libraries' millions of objects again and again.
+gc.set_threshold(50_000)
 TESTS = Path(__file__).parent
 # Compiled kernels are shared by all tests, and by later runs of them.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}")

@@ -28,7 +28,7 @@ _REFUSALS = re.compile(
             r"\bNOT_IMPLEMENTED\b",
             r"\bNotImplementedError\b",
             # ONNX's own definition of the operator lacks the dtype.
-            rf"Type 'tensor\(\w+\)' of input parameter \(\w+\) of operator \((?!{_MOVES_DATA})\w+\) in node \S+ is invalid",
+            rf"Type 'tensor\(\w+\)' of input parameter \S+ of operator \((?!{_MOVES_DATA})\w+\) in node \S+ is invalid",
             r"(?i:\b(not (yet |currently )?(supported|implemented)|unsupported (\w+ )?(data ?)?d?type)\b)",
         ]
     )
