@@ -1,5 +1,5 @@
-import getpass
 import gc
+import getpass
 import json
 import os
 import subprocess

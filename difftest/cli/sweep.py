@@ -10,6 +10,7 @@ from difftest.cli.progress import Display
 from difftest.cli.selection import Chosen
 from difftest.cli.terminal import say
 from difftest.program import Program
+from difftest.report.wording import counted
 from difftest.runner.identity import identity, record
 from difftest.runner.lane import Sink
 from difftest.runner.pool import Pool
@@ -116,7 +117,7 @@ def replay(sweep: Sweep, chosen: Chosen) -> None:
     """Run what the store lacks."""
     cases = chosen.own_cases()
     part = f" (shard {chosen.shard} of {len(chosen.cases):,})" if chosen.shard else ""
-    sweep.begin(f"{len(cases):,} cases{part}", chosen, cases, {})
+    sweep.begin(f"{counted(len(cases), 'case')}{part}", chosen, cases, {})
     pending = [(c.id, c.program) for c in cases if any((c.id, *slot) not in sweep.done for slot in sweep.slots)]
     sweep.run(pending, len(pending), len(cases))
     if sweep.reuse is not None:

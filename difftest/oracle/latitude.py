@@ -88,6 +88,12 @@ GRADIENT_AT_NAN = Latitude(
     "At NaN, eager's own vector and scalar code take different branches of an activation's backward.",
     "That element is open.",
 )
+BAG_WITH_NAN = Latitude(
+    "bag-with-nan",
+    "",
+    "The maximum of an embedding bag keeps a NaN in eager only if it comes first in the bag.",
+    "That element is open.",
+)
 RULES = (
     UNINITIALISED,
     RANDOM,
@@ -100,6 +106,7 @@ RULES = (
     UNDEFINED,
     ZERO_TIMES_INFINITY,
     GRADIENT_AT_NAN,
+    BAG_WITH_NAN,
 )
 
 _by_op: Table[Latitude] = Table()

@@ -15,7 +15,7 @@ from difftest.aten.tables import Arguments, Table, base_name
 from difftest.inputs.domains import is_inexact
 from difftest.oracle import elementwise, opaque
 from difftest.oracle.arithmetic import all_finite
-from difftest.oracle.errors import NOT_FINITE, OPEN
+from difftest.oracle.errors import NOT_FINITE, OPEN, plus
 from difftest.oracle.operation import Key, Operation, Rule
 
 RULES: Table[Rule] = Table()
@@ -177,7 +177,13 @@ def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
     if a.mode == 1:
         longest = torch.diff(a.offsets, append=a.offsets.new_tensor([len(a.indices)])).max() if len(a.offsets) else 1
         return _Sum(lambda *_: int(longest), averages=True)(operation)
-    return elementwise.moved(operation) if a.mode == 2 else _counted(operation)
+    if a.mode != 2:
+        return _counted(operation)
+    first, *others = elementwise.moved(operation)
+    if a.weight.isnan().any():
+        has_nan = operation.rerun({("weight", 0): a.weight.isnan().double()})[0] > 0
+        first = plus(first, torch.where(has_nan, OPEN, 0.0).double())
+    return [first, *others]
 
 
 def integer_overflow(operation: Operation) -> Sequence[Tensor | None]:

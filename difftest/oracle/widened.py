@@ -27,6 +27,8 @@ from difftest.oracle.positions import distribution, positions, unsure
 from difftest.oracle.widening import as_recorded, widen
 from difftest.program import Program
 
+# BLAS may multiply an operand by alpha, and not the sum.
+_SCALED_PRODUCTS = ("addmm", "addmv", "addbmm", "baddbmm")
 _STATISTICS = (
     *latitude.STATISTICS.ops.split(),
     *("var", "std", "var_mean", "std_mean", "_softmax", "_log_softmax", "_safe_softmax", "_fused_rms_norm"),
@@ -106,7 +108,7 @@ class WidenedRun:
         operands = tensors_in(list(arguments.values()))
         narrowest = self._narrowest(declared, operands)
         limits = self._limits(op, narrowest)
-        self._allow_overflow(op, operands, limits, narrowest)
+        self._allow_overflow(op, operands, arguments.get("alpha"), limits, narrowest)
         analysis = Analysis(self._ledger, limits, self._input_storages)
         chosen = as_recorded(op, (args, kwargs), self._dtype)
         result, bounds = bounded_call(analysis, op, args, kwargs)
@@ -139,10 +141,14 @@ class WidenedRun:
             return replace(limits, sum_unit=limits.fine_unit)
         return limits
 
-    def _allow_overflow(self, op: OpOverload, operands: list[Tensor], limits: Precision, dtype: torch.dtype) -> None:
+    def _allow_overflow(
+        self, op: OpOverload, operands: list[Tensor], alpha: Any, limits: Precision, dtype: torch.dtype
+    ) -> None:
         # A norm that multiplies its operands before it normalises them overflows much earlier than its formula does.
         early = limits.careless and "_norm" in base_name(op)
         root = torch.finfo(torch.promote_types(dtype, torch.float32)).max ** 0.5 / 4 if early else math.inf
+        if limits.careless and base_name(op) in _SCALED_PRODUCTS and abs(alpha) > 1:
+            early, root = True, torch.finfo(dtype).max / abs(alpha)
         for tensor in operands:
             bound = self._ledger.get(tensor)
             if is_inexact(tensor.dtype) and (early or bound is not None):

@@ -29,6 +29,8 @@ _PATIENCE = 1800.0
 _MOST_GROWTH = 2**28
 # CUDA's libraries load their kernels as they are first used, and take long to start again.
 _MOST_GROWTH_ON_CUDA = 2**30
+# Python's own last words, which follow the cause, list every kernel that the process has loaded.
+_LOG_TAIL = 2**20
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.runner.{} import main; main()"
 
@@ -224,7 +226,7 @@ class ProcessWorker:
             self._process.wait(5)
         status = self._process.returncode
         size = os.fstat(self._log.fileno()).st_size
-        said = os.pread(self._log.fileno(), 8192, max(logged, size - 8192)).decode(errors="replace")
+        said = os.pread(self._log.fileno(), _LOG_TAIL, max(logged, size - _LOG_TAIL)).decode(errors="replace")
         self.stop()
         if self._nursery.closed:
             return Stopped()

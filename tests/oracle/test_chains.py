@@ -41,3 +41,19 @@ def test_an_undefined_cast_stays_open_through_a_copy_but_its_neighbours_do_not()
 def test_only_a_subnormal_input_excuses_a_zero_from_a_step_function():
     assert verdict("x = T([1], f32, values=[1e-40])\nr = aten.sgn.default(x)", torch.zeros_like) == "imprecise"
     assert verdict("x = T([1], f32, values=[1e-30])\nr = aten.sgn.default(x)", torch.zeros_like) == "mismatch"
+
+
+def test_scaling_an_operand_before_the_sum_may_overflow():
+    text = "b = T([1], f32)\nx = T([1, 1], f32, values=[3e38])\ny = T([1, 1], f32, values=[0.1])\n"
+    overflowed = lambda result: torch.full_like(result, torch.inf)  # noqa: E731
+    assert verdict(text + "r = aten.addmm.default(b, x, y, alpha=2)", overflowed) == "imprecise"
+    assert verdict(text + "r = aten.addmm.default(b, x, y)", overflowed) == "mismatch"
+
+
+def test_only_a_bag_that_holds_a_nan_may_give_one():
+    text = (
+        "w = T([3, 1], f32, values=[1, nan, 2])\ni = T([3], i64, values=[0, 1, 2])\no = T([2], i64, values=[0, 2])\n"
+        "r, a, b, c = aten._embedding_bag.default(w, i, o, False, 2)"
+    )
+    assert verdict(text, lambda _: torch.tensor([[torch.nan], [2.0]])) == "match"
+    assert verdict(text, lambda _: torch.tensor([[1.0], [torch.nan]])) == "mismatch"
