@@ -61,6 +61,7 @@ async function caseView(index, id) {
     h("h1", { tabindex: -1 }, each.title, " ", h("span.faint", {}, each.summary)),
     h("ul.facts", {}, h("li", {}, h("code", {}, each.id)), each.ops.map((op) => h("li", {}, h("a", { href: link("op", op) }, op)))),
     h("h2", {}, "Verdicts"), verdictTable(results),
+    h("p.small.faint", {}, "Where terms cancel, many ULP can still be rounding: each element has its own allowance around the reference."),
     problems.filter(([, problem]) => problem.id).map(([number, problem]) => findingPanel(findings[problem.id], problem, number, each)),
     detail.shown.map(evidence),
     elsewhere.map(([, problem]) => h("p", {}, `For ${problem.backend}, the code and the charts of errors are with `, h("a", { href: link("case", problem.first) }, "this finding's worst case"), ".")),

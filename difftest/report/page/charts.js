@@ -51,7 +51,7 @@ function againstSize(index, cases, title, y, place, layout = {}) {
       },
     };
   }).filter((trace) => trace.x.length);
-  const x = { title: "elements, as run", type: "log", exponentformat: "SI" };
+  const x = { title: "elements, as run", type: "log", exponentformat: "SI", minorloglabels: "complete" };
   return traces.length > 0 && chart(title, "", traces, { x, y, showlegend: true, ...layout }, (id) => (location.hash = link("case", id)));
 }
 
@@ -81,7 +81,7 @@ function histogram({ allowed, wrong }) {
   const bars = (name, counts, marker) => ({ type: "bar", name, x: bins.map(label), y: bins.map((bin) => counts[bin] || null), marker });
   const traces = [bars("within the allowance", allowed, { color: COLOURS[0] }), bars("wrong", wrong, { color: colour("bad"), pattern: { shape: "/", solidity: 0.6 } })];
   const y = { title: "elements", type: "log", dtick: 1, exponentformat: "SI", range: [-0.3, Math.log10(Math.max(...allowed, ...wrong, 5)) + 0.3] };
-  return chart("Errors by size", ".low", traces, { x: { title: "ULP from the reference", type: "category", showgrid: false }, y, showlegend: true });
+  return chart("Errors by size", ".low", traces, { x: { title: "ULP from the reference", type: "category", showgrid: false, tickangle: 0, dtick: bins.length > 14 ? 3 : 1, tick0: (bins.length - 1) % 3 }, y, showlegend: true });
 }
 
 function errorMap({ shape, map }) {

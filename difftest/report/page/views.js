@@ -9,9 +9,9 @@ function opView(index, op, query) {
     return speedups.length ? [h("li", {}, `${backend}: ${figure(mean)}× over ${counted(speedups.length, "case")}`)] : [];
   });
   return [
-    h("h1", { tabindex: -1 }, op, " ", h("span.faint", {}, counted(cases.length, "case"), cases.length > alone.length && `, ${count(cases.length - alone.length)} of them chains`)),
+    h("h1", { tabindex: -1 }, op, " ", h("span.faint", {}, counted(cases.length, "case"), cases.length > alone.length && `, ${alone.length ? count(cases.length - alone.length) : "all"} of them chains`)),
     means.length > 0 && h("ul.facts", { "aria-label": "Mean speedups" }, means),
-    h("div.columns", {}, errorChart(index, cases), speedChart(index, alone)),
+    h("div.columns", {}, errorChart(index, cases), speedChart(index, alone.length ? alone : cases)),
     caseList(index, query, { op }, (changed) => link("op", op, changed)),
   ];
 }
