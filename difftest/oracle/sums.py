@@ -186,11 +186,14 @@ def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
     return [first, *others]
 
 
+_REPEATED = ("sum", "cumsum", "mm", "bmm", "mv", "dot", "prod", "cumprod", "pow")
+
+
 def integer_overflow(operation: Operation) -> Sequence[Tensor | None]:
-    """Integers are exact, but a signed sum that overflows wraps in one backend and saturates in another."""
+    """Integers are exact, but a signed sum or power that overflows wraps in one backend and saturates in another."""
     name, results = base_name(operation.op), operation.results
-    if name not in ("sum", "cumsum", "mm", "bmm", "mv", "dot") or results[0].dtype not in (torch.int32, torch.int64):
+    if name not in _REPEATED or results[0].dtype not in (torch.int32, torch.int64):
         return [None] * len(results)
     sizes = {key: tensor.double().abs() for key, tensor in operation.operands.items()}
     (gross,) = operation.rerun({**sizes, ("dtype", 0): None})
-    return [torch.where(gross > torch.iinfo(results[0].dtype).max, OPEN, 0.0).double()]
+    return [torch.where(gross <= torch.iinfo(results[0].dtype).max, 0.0, OPEN).double()]

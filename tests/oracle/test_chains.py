@@ -57,3 +57,9 @@ def test_only_a_bag_that_holds_a_nan_may_give_one():
     )
     assert verdict(text, lambda _: torch.tensor([[torch.nan], [2.0]])) == "match"
     assert verdict(text, lambda _: torch.tensor([[1.0], [torch.nan]])) == "mismatch"
+
+
+def test_a_signed_power_may_saturate_only_where_it_overflows():
+    text = "x = T([2], i32, values=[32767, 5])\nr = aten.pow.Tensor_Scalar(x, 3)"
+    assert verdict(text, lambda _: torch.tensor([2**31 - 1, 125], dtype=torch.int32)) == "match"
+    assert verdict(text, lambda _: torch.tensor([2**31 - 1, 124], dtype=torch.int32)) == "mismatch"
