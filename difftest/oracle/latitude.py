@@ -71,9 +71,9 @@ SIGNED_ZERO = Latitude(
 UNDEFINED = Latitude(
     "undefined",
     "",
-    "Casting NaN or an out-of-range float to an integer, overflowing a signed sum or power, dividing an integer by 0 and "
-    "shifting past the width are undefined in C++.",
-    "Such a cast, sum, product or power may give anything. Divisors and shift counts are drawn from their defined range.",
+    "Casting NaN or an out-of-range float to an integer, overflowing a signed sum or power, dividing an integer by 0 "
+    "and shifting past the width are undefined in C++.",
+    "Such a cast, sum or power may give anything. Divisors and shift counts are drawn from their defined range.",
 )
 ZERO_TIMES_INFINITY = Latitude(
     "zero-times-infinity",
