@@ -145,6 +145,11 @@ def _index_put_impl(x: Tensor, indices: Sequence[Any], values: Tensor, accumulat
     return aten.index_put_(x, indices, values, accumulate)
 
 
+@_decomposes(torch.ops.prims.copy_strided.default)
+def _copy_strided(x: Tensor, stride: Sequence[int]) -> Tensor:
+    return torch.empty_strided(x.shape, stride, dtype=x.dtype, device=x.device).copy_(x)
+
+
 @_decomposes(aten.bernoulli_.float)
 def _bernoulli(x: Tensor, p: float, generator: None) -> Tensor:
     return x.copy_(torch.rand(x.shape, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device) < p)

@@ -20,7 +20,7 @@ from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import base_name
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import storage_of
-from difftest.oracle import attention, elementwise, experts, interpolation, opaque, sums  # noqa: F401 (formulas)
+from difftest.oracle import attention, distances, elementwise, experts, interpolation, opaque, sums  # noqa: F401 (formulas)
 from difftest.oracle.arithmetic import Precision
 from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plus
 from difftest.oracle.formulas import FORMULAS

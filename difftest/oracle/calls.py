@@ -16,8 +16,12 @@ from difftest.oracle.arithmetic import Precision, all_finite
 from difftest.oracle.elementwise import is_elementwise
 from difftest.oracle.errors import NOT_FINITE, OPEN, plus, rounding
 
-# The reference takes the values of these from their formulas.
-_NO_F64_KERNEL = ("_grouped_mm",)
+# The reference takes the values of these from their formulas, for these reasons.
+_FROM_FORMULA = {
+    "_grouped_mm": "It has no f64 kernel.",
+    "_cdist_forward": "Its kernel may use a matmul, which cancels even in f64, and it loses a NaN if p is infinite.",
+    "_pdist_forward": "Its kernel loses a NaN if p is infinite.",
+}
 
 
 def bounded_call(
@@ -34,8 +38,8 @@ def bounded_call(
     except Exception:
         op(*args, **kwargs)  # an invalid call raises here, in the kernel's own words
         modelled = analysis.apply_opaque(op, trial_args, trial_kwargs)
-    has_kernel = base_name(op) not in _NO_F64_KERNEL
-    result = op(*args, **kwargs) if has_kernel and (analysis.rewritten or targets) else modelled
+    uses_kernel = base_name(op) not in _FROM_FORMULA
+    result = op(*args, **kwargs) if uses_kernel and (analysis.rewritten or targets) else modelled
     operands = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(list(arguments.values()))}
     pairs = [(target, copies[id(target)]) for target in targets] + [
         (real, model)

@@ -25,13 +25,6 @@ def is_no_rounding(pair: Pair, has_sums: bool) -> bool:
     return _saturates(pair) or _is_blank(pair) or (has_sums and _is_scaled(pair, _SUMMED_SCALE))
 
 
-def has_subnormals(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point():
-        return False
-    sizes = (tensor[at].abs() for at in chunks(tensor.shape))
-    return any(((size > 0) & (size < torch.finfo(tensor.dtype).tiny)).any() for size in sizes)
-
-
 def _is_blank(pair: Pair) -> bool:
     """All zeros, where the result is not small enough to be flushed."""
     dtype = pair.expected.dtype

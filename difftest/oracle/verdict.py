@@ -14,7 +14,7 @@ from difftest.oracle.elements import blocks, divergence, passes, same_bits
 from difftest.oracle.error_profile import error_profile
 from difftest.oracle.expected import Distribution, Observation, Reference
 from difftest.oracle.pairs import Pair, pairs
-from difftest.oracle.patterns import has_subnormals, is_bfloat, is_no_rounding, is_widespread, looks_rounded
+from difftest.oracle.patterns import is_bfloat, is_no_rounding, is_widespread, looks_rounded
 from difftest.oracle.positions import sample_problem
 from difftest.oracle.reference import reference as compute_reference
 from difftest.oracle.scans import any_of
@@ -93,8 +93,9 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
 
     wrong = failing(sound, range(len(sound)))
     certain = [n for n in wrong if is_no_rounding(sound[n], reference.has_sums)]
-    # A step function of a flushed subnormal is zero, however large the right result is.
-    if certain and any(map(has_subnormals, reference.inputs)):
+    # A step function of a flushed subnormal is zero, however large the right result is. The analysis follows each
+    # subnormal, be it an input or computed, to the elements that it reaches.
+    if certain:
         certain = failing(under(Arithmetic.FLUSHING), certain)
     if certain:
         return _described(figures, "mismatch", [sound[n] for n in certain])

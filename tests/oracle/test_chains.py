@@ -38,9 +38,28 @@ def test_an_undefined_cast_stays_open_through_a_copy_but_its_neighbours_do_not()
     assert verdict(text, lambda _: torch.tensor([6, 44], dtype=torch.int8)) == "mismatch"
 
 
-def test_only_a_subnormal_input_excuses_a_zero_from_a_step_function():
+def test_only_a_subnormal_that_reaches_it_excuses_a_zero_from_a_step_function():
     assert verdict("x = T([1], f32, values=[1e-40])\nr = aten.sgn.default(x)", torch.zeros_like) == "imprecise"
     assert verdict("x = T([1], f32, values=[1e-30])\nr = aten.sgn.default(x)", torch.zeros_like) == "mismatch"
+    assert verdict("x = T([2], f32, values=[1e-40, 1])\nr = aten.sgn.default(x)", torch.zeros_like) == "mismatch"
+    computed = "x = T([1], f32, values=[1e-20])\ny = aten.mul.Tensor(x, x)\nr = aten.sgn.default(y)"
+    assert verdict(computed, torch.zeros_like) == "imprecise"
+
+
+@pytest.mark.parametrize("order", [0.0, 0.5, 1.0, 2.0, 3.0, "inf"])
+def test_distances_are_right_in_eager_and_wrong_when_moved(order):
+    for call in (f"_pdist_forward.default(x, {order})", f"_cdist_forward.default(x, y, {order}, None)"):
+        text = f"x = T([5, 9], f32)\ny = T([3, 9], f32)\nr = aten.{call}"
+        assert verdict(text) == "match"
+        assert verdict(text, lambda result: result * 1.01) == "mismatch"
+
+
+def test_a_distance_may_overflow_in_its_square_but_must_keep_a_nan():
+    assert verdict("x = T([2, 2], f32, values=[3e30, 1, 2, 3])\nr = aten._pdist_forward.default(x)") == "match"
+    text = "x = T([1, 2], f32, values=[nan, 1])\ny = T([1, 2], f32, values=[0, 0])\n"
+    text += "r = aten._cdist_forward.default(x, y, inf, None)"
+    assert verdict(text, lambda result: torch.full_like(result, torch.nan)) == "match"
+    assert verdict(text, torch.ones_like) == "mismatch"
 
 
 def test_scaling_an_operand_before_the_sum_may_overflow():

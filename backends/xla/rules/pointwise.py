@@ -64,6 +64,8 @@ _PROMOTING: dict[str, Callable[..., Any]] = {
     "atan2": jnp.arctan2,
     "atanh": jnp.arctanh,
     "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": jnp.bitwise_and,
+    "__lshift__.Tensor __lshift__.Scalar": _shift(jnp.left_shift),
+    "__rshift__.Tensor __rshift__.Scalar": _shift(jnp.right_shift),
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": _shift(jnp.left_shift),
     "bitwise_not": jnp.invert,
     "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor": jnp.bitwise_or,

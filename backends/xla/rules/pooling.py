@@ -61,13 +61,18 @@ def avg_pool_backward(site: Site, grad: Array, x: Array, *geometry: Any) -> Arra
     return pullback(lambda x: _average(x, grad.shape, _rank(site), *geometry), x.shape, grad)
 
 
+def _adaptive_windows(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each starts, and where it ends."""
+    return np.arange(count) * length // max(count, 1), -(np.arange(1, count + 1) * -length // max(count, 1))
+
+
 def _adaptive_average(x: Array, pooled: Ints, rank: int) -> Array:
     for dim in range(x.ndim - rank, x.ndim):
         length, count = x.shape[dim], pooled[dim]
         if count and length % count == 0:
             x = x.reshape(*x.shape[:dim], count, length // count, *x.shape[dim + 1 :]).mean(dim + 1)
             continue
-        start, end = np.arange(count) * length // max(count, 1), -(np.arange(1, count + 1) * -length // max(count, 1))
+        start, end = _adaptive_windows(length, count)
         windows = start[:, None] + np.arange((end - start).max(initial=0))
         inside = (windows < end[:, None]).reshape(*windows.shape, *[1] * (x.ndim - dim - 1))
         total = jnp.where(inside, jnp.take(x, windows, dim, mode="clip"), 0).sum(dim + 1)
@@ -100,6 +105,22 @@ def max_pool(site: Site, x: Array, kernel: Ints, stride: Ints, padding: Ints, di
     lowest = np.asarray(-math.inf if is_float(x.dtype) else jnp.iinfo(x.dtype).min, x.dtype)
     window = _window(x.shape, site.shape, rank, kernel, stride, padding, dilation)
     return lax.reduce_window((x, positions), (lowest, np.int64(math.prod(plane))), _larger, **window)
+
+
+@lowers("adaptive_max_pool2d adaptive_max_pool3d")
+def adaptive_max_pool(site: Site, x: Array, *_: object) -> Any:
+    plane = x.shape[-_rank(site) :]
+    pair = x, jnp.broadcast_to(jnp.arange(math.prod(plane)).reshape(plane), x.shape)
+    start_from = np.asarray(-math.inf, x.dtype), np.int64(math.prod(plane))
+    for dim in range(x.ndim - len(plane), x.ndim):
+        start, end = _adaptive_windows(x.shape[dim], site.shape[dim])
+        # A short window repeats its last element.
+        width = int((end - start).max(initial=1))
+        places = np.minimum(start[:, None] + np.arange(width), end[:, None] - 1).ravel()
+        parts = tuple(jnp.take(part, places, dim, mode="clip") for part in pair)
+        window = [width if each == dim else 1 for each in range(x.ndim)]
+        pair = lax.reduce_window(parts, start_from, _larger, window, window, "VALID")
+    return pair
 
 
 @lowers("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")

@@ -134,15 +134,21 @@ def norm(site: Site, x: Array, order: float | None, dims: Dims = None, *_: objec
     return _over(site, jnp.sum, size ** float(order), dims) ** (1 / order)
 
 
+def _distance(site: Site, gaps: Array, order: float) -> Array:
+    if order == 0:  # unlike a norm, this count keeps a NaN
+        return _over(site, jnp.sum, jnp.where(gaps != gaps, gaps, gaps != 0), -1)
+    return norm(site, gaps, order, -1)
+
+
 @lowers("_cdist_forward")
 def cdist(site: Site, x: Array, y: Array, order: float, *_: object) -> Array:
-    return norm(site, wide(x)[..., :, None, :] - wide(y)[..., None, :, :], order, -1)
+    return _distance(site, wide(x)[..., :, None, :] - wide(y)[..., None, :, :], order)
 
 
 @lowers("_pdist_forward")
 def pdist(site: Site, x: Array, order: float) -> Array:
     first, second = jnp.triu_indices(x.shape[0], 1)
-    return norm(site, wide(x)[first] - wide(x)[second], order, -1) if x.size else jnp.zeros(site.shape)
+    return _distance(site, wide(x)[first] - wide(x)[second], order) if x.size else jnp.zeros(site.shape)
 
 
 @lowers("cumsum")
@@ -153,6 +159,32 @@ def cumsum(site: Site, x: Array, dim: int, *_: object) -> Array:
 @lowers("cumprod")
 def cumprod(site: Site, x: Array, dim: int, *_: object) -> Array:
     return jnp.cumprod(jnp.atleast_1d(site.operand(x)), dim).reshape(site.shape)
+
+
+@lowers("logcumsumexp")
+def logcumsumexp(site: Site, x: Array, dim: int) -> Array:
+    return lax.cumlogsumexp(jnp.atleast_1d(wide(x)), axis(x, dim)).reshape(site.shape)
+
+
+@lowers("cummax cummin")
+def running_extreme(site: Site, x: Array, dim: int) -> tuple[Array, Array]:
+    """The index is that of the latest element that was the extreme so far, or NaN."""
+    x, dim = jnp.atleast_1d(x), axis(x, dim)
+    keys = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else x
+    best = (lax.cummax if "max" in site.op.name() else lax.cummin)(keys, dim)
+    places = lax.broadcasted_iota(jnp.int64, x.shape, dim)
+    indices = lax.cummax(jnp.where((keys == best) | (keys != keys), places, 0), dim)
+    return best.reshape(site.shape), indices.reshape(site.shape)
+
+
+@lowers("median.dim")
+def median(site: Site, x: Array, dim: int, *_: object) -> tuple[Array, Array]:
+    """The lower of two middle elements, or the first NaN."""
+    x, dim = jnp.atleast_1d(x), axis(x, dim)
+    middle = lax.index_in_dim(jnp.argsort(x, dim, stable=True), (x.shape[dim] - 1) // 2, dim)
+    is_nan = x != x
+    indices = jnp.where(is_nan.any(dim, keepdims=True), jnp.argmax(is_nan, dim, keepdims=True), middle)
+    return _picked(site, x, indices, dim)
 
 
 @lowers("sort")

@@ -277,6 +277,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{f"reduce_{name}": _reduce(_ELEMENTWISE[name]) for name in ("and", "or", "xor")},
     **{f"reduce_window_{name}": _reduce_window(_COMBINERS[name]) for name in ("sum", "max", "min")},
     **{f"cum{name}": _cumulative(combine) for name, combine in _COMBINERS.items()},
+    "cumlogsumexp": _cumulative(np.logaddexp),
     "scatter": _scatter(None),
     "scatter-add": _scatter(np.add),
     "scatter-mul": _scatter(np.multiply),
