@@ -230,11 +230,12 @@ def _open_places(operation: Operation, result: Tensor, name: str) -> Iterable[Te
         gap = a.self.to(torch.promote_types(a.self.dtype, torch.float64)) - a.other * 1.0
         yield (gap.abs() <= slack) & (slack > 0)
     if name in _SEES_SIGN_OF_ZERO:
-        # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified.
+        # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified, and nor is the sign of a computed NaN.
         for key, operand in operation.operands.items():
             computed = operand.untyped_storage().data_ptr() not in operation.context.exact_storages
-            if computed and operand.is_floating_point() and not operand.all():
-                yield distance(operation.rerun({key: torch.where(operand == 0, -operand, operand)})[0], result) > 0
+            if computed and operand.is_floating_point() and not (operand.all() and all_finite(operand)):
+                flipped = torch.where((operand == 0) | operand.isnan(), -operand, operand)
+                yield distance(operation.rerun({key: flipped})[0], result) > 0
     if operation.precision.largest > 1e300 and operation.context.depth and not all_finite(result):
         # An f64 intermediate that overflows does so in the reference too.
         overflowed = result.isinf()

@@ -18,6 +18,7 @@ from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_na
 
 OPEN = math.inf
 NOT_FINITE = 1.0
+_WHOLE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Ledger:
@@ -134,3 +135,12 @@ def flushing(value: Tensor, below: float) -> Tensor | None:
         return None
     lost = torch.where(size < below, size, 0.0)
     return lost if any_of(lost) else None
+
+
+def unspecified_bits(value: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The bound of computed floats read as `dtype`: open where it holds a zero's sign or any part of a NaN."""
+    if not value.is_floating_point() or dtype.is_complex:
+        return None
+    marks = torch.zeros_like(value).masked_fill_(value == 0, -0.0)
+    marks.view(_WHOLE[value.element_size()]).masked_fill_(value.isnan(), -1)
+    return torch.where(marks.view(_WHOLE[dtype.itemsize]) != 0, OPEN, 0.0).double()

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.aten.tables import Table, base_name
-from difftest.oracle.errors import plus
+from difftest.oracle.errors import OPEN, plus
 from difftest.oracle.operation import Context
 
 aten = torch.ops.aten
@@ -65,6 +65,11 @@ def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> An
     bias, left, right, beta, alpha = a.values()
     product = {"addmm": aten.mm, "baddbmm": aten.bmm, "addmv": aten.mv}[base_name(op)](left, right)
     product = product if alpha == 1 else product * alpha
+    if alpha == 0 and product.is_floating_point():
+        # BLAS then skips the product, and other kernels multiply its NaN or infinity by 0.
+        with _disable_current_modes():
+            spoilt = torch.where(product.isnan(), OPEN, 0.0).double()
+            context.ledger.set(product, plus(context.ledger.get(product), spoilt))
     # The bias is ignored when beta is 0, even if it holds NaN.
     if beta == 0:
         return product

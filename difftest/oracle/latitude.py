@@ -65,8 +65,8 @@ ATOMICS = Latitude(
 SIGNED_ZERO = Latitude(
     "signed-zero",
     "",
-    "The sign of a zero from max, min, a clamp or a sum is not specified.",
-    "0.0 and -0.0 are equal. What divides by a computed zero, or reads its sign, may see either.",
+    "The sign of a zero from max, min, a clamp or a sum is not specified, and nor are the bits of a computed NaN.",
+    "0.0 and -0.0 are equal. What divides by a computed zero, or reads its sign or a NaN's bits, may see any.",
 )
 UNDEFINED = Latitude(
     "undefined",
@@ -78,7 +78,7 @@ UNDEFINED = Latitude(
 ZERO_TIMES_INFINITY = Latitude(
     "zero-times-infinity",
     "",
-    "One kernel multiplies the zeros of padding, of a weight or of a mask by inf or NaN, and another skips them. "
+    "One kernel multiplies a zero of padding, a weight, a mask or alpha by inf or NaN, and another skips it. "
     "Whether inf - inf arises inside a norm or softmax depends on its formula.",
     "The channels, pixels or rows that such a product can reach are open. Inside a formula, inf and NaN count as one.",
 )

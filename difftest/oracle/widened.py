@@ -21,7 +21,7 @@ from difftest.oracle import latitude
 from difftest.oracle.analysis import Analysis, only_relabels
 from difftest.oracle.arithmetic import Arithmetic, Precision, compared_as, precision, ulp, widened
 from difftest.oracle.calls import bounded_call
-from difftest.oracle.errors import OPEN, Ledger, distance, flushing, open_on_overflow, plus
+from difftest.oracle.errors import OPEN, Ledger, distance, flushing, open_on_overflow, plus, unspecified_bits
 from difftest.oracle.expected import Expected, Positions, Reference, Statistics, TensorRule, Unordered
 from difftest.oracle.positions import distribution, positions, unsure
 from difftest.oracle.widening import as_recorded, widen
@@ -109,7 +109,7 @@ class WidenedRun:
         narrowest = self._narrowest(declared, operands)
         limits = self._limits(op, narrowest)
         self._allow_overflow(op, operands, arguments.get("alpha"), limits, narrowest)
-        analysis = Analysis(self._ledger, limits, self._input_storages)
+        analysis = Analysis(self._ledger, limits, [each for each in self._input_storages if each not in self._written])
         chosen = as_recorded(op, (args, kwargs), self._dtype)
         result, bounds = bounded_call(analysis, op, args, kwargs)
         if chosen is not None:
@@ -168,16 +168,24 @@ class WidenedRun:
 
     def _reinterpreted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """The bits as recorded, read as another dtype. They are known only if the value is exact."""
-        result = tensor.to(self._dtype(tensor)).view(dtype).to(widened(dtype), copy=True)
+        recorded = tensor.to(self._dtype(tensor))
+        result = recorded.view(dtype).to(widened(dtype), copy=True)
         self._stored_as[result.untyped_storage()] = dtype
         bound = self._ledger.get(tensor)
-        self._ledger.set(result, OPEN if bound is not None and bound.any() else None)
+        if bound is not None and bound.any():
+            self._ledger.set(result, OPEN)
+        elif not self._is_as_drawn(tensor):
+            self._ledger.set(result, unspecified_bits(recorded, dtype))
         groups = [group for group in self._same_bits if any(_share(tensor, other) for other in group)]
         if not groups:
             groups.append([])
             self._same_bits += groups
         groups[0] += [tensor, result]
         return result
+
+    def _is_as_drawn(self, tensor: Tensor) -> bool:
+        address = tensor.untyped_storage().data_ptr()
+        return address in self._input_storages and address not in self._written
 
     def _open_other_dtypes(self, targets: list[Tensor]) -> None:
         """A write also changes the views of its memory in other dtypes, which here are copies. Its bits are open."""

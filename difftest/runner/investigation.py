@@ -1,4 +1,8 @@
-"""What an adapter may add for triage: experiments that blame a stage, and the heart of a standalone reproducer."""
+"""What an adapter may add for triage. Without these methods, the blame is `unknown` and there is no reproducer.
+
+`blame(lab) -> Blame` makes the experiments that name a stage. `script(program, inputs, blame) -> Script` gives the
+heart of a standalone reproducer, even for a program that the backend raises or crashes on, or raises `Declined`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,15 +66,6 @@ class Lab(Protocol):
 
     def recall(self, name: str, find: Callable[[], Fact]) -> Fact | None:
         """A picklable fact that later processes need too. None if finding it kills the process."""
-
-
-class Investigable(Protocol):
-    """Both methods are optional. Without them, the blame is `unknown` and there is no reproducer."""
-
-    def blame(self, lab: Lab) -> Blame: ...
-
-    def script(self, program: Program, inputs: "Sequence[Tensor]", blame: Blame) -> Script:
-        """Must work for a program that the backend raises or crashes on. Raise `Declined` if there can be none."""
 
 
 @dataclass

@@ -57,6 +57,22 @@ def in_threads(tasks: Sequence[Callable[[], None]]) -> None:
             raise error
 
 
+class Feed:
+    """Hands each case to one of several threads, and none after `deadline`, a time on the monotonic clock."""
+
+    def __init__(self, cases: Iterable[tuple[str, Program]], deadline: float | None) -> None:
+        self._pending, self._deadline, self._mutex = iter(cases), deadline, threading.Lock()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[str, Program]:
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            raise StopIteration
+        with self._mutex:
+            return next(self._pending)
+
+
 @dataclass
 class _Site:
     """One GPU, or the CPU: what the lanes on it share."""
@@ -230,14 +246,10 @@ class Pool:
         deadline: float | None = None,
     ) -> None:
         """Run the cases in order. None is started after `deadline`, a time on the monotonic clock."""
-        pending, mutex = iter(cases), threading.Lock()
+        pending = Feed(cases, deadline)
 
         def feed(lane: Lane) -> None:
-            while deadline is None or time.monotonic() < deadline:
-                with mutex:
-                    case = next(pending, None)
-                if case is None:
-                    return
+            for case in pending:
                 lane.run(*case, done, sink)
 
         self.each_lane(jobs, feed)

@@ -20,7 +20,7 @@ import psutil
 from difftest.runner import janitor
 from difftest.runner.forks import Forked, Template, can_fork
 from difftest.runner.messages import BACKEND_PHASES, Hello, InternalFault, Poisoned, WorkerLost
-from difftest.runner.registry import registered
+from difftest.runner.registry import is_bundled
 from difftest.runner.settings import BackendSpec, Settings
 
 # For starting a backend, and for difftest's own work on a case.
@@ -144,12 +144,6 @@ def _environment(settings: Settings) -> dict[str, str]:
     )
 
 
-def _is_bundled(spec: BackendSpec) -> bool:
-    """Other code may want to set variables before Dynamo or Triton is imported."""
-    entry = registered().get(spec.name)
-    return spec.argument is None and entry is not None and entry.module.startswith("difftest_backends.")
-
-
 class ProcessWorker:
     """A backend in its own process, which is started again after it dies."""
 
@@ -172,7 +166,7 @@ class ProcessWorker:
             environment = _environment(self._settings) | self._environment
             with theirs:
                 self._process = self._nursery.worker(
-                    theirs.fileno(), self._log.fileno(), environment, fork=_is_bundled(self.spec)
+                    theirs.fileno(), self._log.fileno(), environment, fork=is_bundled(self.spec)
                 )
             self._connection = Connection(ours.detach())
             self._settled_size = None

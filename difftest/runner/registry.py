@@ -25,6 +25,12 @@ def registered() -> dict[str, EntryPoint]:
     return found
 
 
+def is_bundled(spec: BackendSpec) -> bool:
+    """Whether it runs only difftest's adapters. Other code may set variables before Dynamo or Triton is imported."""
+    entry = registered().get(spec.name)
+    return spec.argument is None and entry is not None and entry.module.startswith("difftest_backends.")
+
+
 def _parse(text: str, known: Sequence[str]) -> BackendSpec:
     head, colon, argument = text.partition(":")
     name, *variants = head.split("+")

@@ -18,7 +18,7 @@ from difftest.runner.footprint import Tracker
 from difftest.runner.kernel_cache import use_kernel_cache
 from difftest.runner.messages import Hello, Poisoned
 from difftest.runner.protocol import Backend, Target, Unavailable
-from difftest.runner.registry import registered
+from difftest.runner.registry import is_bundled, registered
 from difftest.runner.settings import EAGER, BackendSpec, Settings
 
 
@@ -78,8 +78,7 @@ def open_service(spec: BackendSpec, settings: Settings, announce: Callable[[str]
     """The service, or None with the reason in the greeting."""
     try:
         device = _configure(settings)
-        is_bundled = spec.argument is None and registered()[spec.name].module.startswith("difftest_backends.")
-        tracker = Tracker(foreign=not is_bundled and not settings.in_process)
+        tracker = Tracker(foreign=not is_bundled(spec) and not settings.in_process)
         backend = _open_backend(spec, device, settings.threads)
         if not getattr(backend, "cacheable", True):
             tracker.doubt = "its adapter says so"

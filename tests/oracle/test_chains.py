@@ -82,3 +82,19 @@ def test_a_signed_power_may_saturate_only_where_it_overflows():
     text = "x = T([2], i32, values=[32767, 5])\nr = aten.pow.Tensor_Scalar(x, 3)"
     assert verdict(text, lambda _: torch.tensor([2**31 - 1, 125], dtype=torch.int32)) == "match"
     assert verdict(text, lambda _: torch.tensor([2**31 - 1, 124], dtype=torch.int32)) == "mismatch"
+
+
+def test_an_alpha_of_zero_may_keep_or_skip_only_the_products_that_are_nan():
+    text = "b = T([2], f16, values=[1, 2])\nx = T([2, 1], f16, values=[nan, 1])\ny = T([1], f16, values=[1])\n"
+    text += "r = aten.addmv.default(b, x, y, alpha=0.0)"
+    for values, wanted in [([1, 2], "match"), ([torch.nan, 2], "match"), ([1, torch.nan], "mismatch")]:
+        assert verdict(text, lambda _, values=values: torch.tensor(values).half()) == wanted
+
+
+def test_the_sign_and_bits_of_a_nan_are_open_only_if_it_was_computed():
+    given = "x = T([2], f32, values=[nan, 1])\ny = aten.abs.default(x)\none = T([2], f32, values=[1])\n"
+    for call, other in [("copysign.Tensor(one, {})", [-1.0, 1.0]), ("view.dtype({}, i32)", [-1, 0x3F800000])]:
+        change = lambda result, other=other: torch.tensor(other, dtype=result.dtype)  # noqa: E731
+        assert verdict(given + "r = aten." + call.format("y"), change) == "match"
+        assert verdict(given + "r = aten." + call.format("y"), torch.neg) == "mismatch"
+        assert verdict(given + "r = aten." + call.format("x"), change) == "mismatch"

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import itertools
-import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +17,7 @@ from difftest.runner.cluster.roster import KillsNodes, Node, Roster
 from difftest.runner.identity import build
 from difftest.runner.lane import Sink
 from difftest.runner.messages import Hello, InternalFault
-from difftest.runner.pool import Pool, in_threads
+from difftest.runner.pool import Feed, Pool, in_threads
 from difftest.runner.processes import Stopped
 from difftest.runner.settings import EAGER, BackendSpec, Settings
 from difftest.store import Result
@@ -163,15 +161,11 @@ class ClusterPool(Pool):
         for _ in range(jobs - len(self._offers)):
             min(self._offers, key=lambda node: node.lanes / self._offers[node].lanes).lanes += 1
         roster = Roster(list(self._offers), self._revive, self._tell)
-        pending, mutex = iter(cases), threading.Lock()
+        pending = Feed(cases, deadline)
 
         # A thread keeps its case until some lane has run it: a fuzzer's other threads may be waiting for the verdicts.
         def feed() -> None:
-            while deadline is None or time.monotonic() < deadline:
-                with mutex:
-                    case = next(pending, None)
-                if case is None:
-                    return
+            for case in pending:
                 for results, code in self._run_case(roster, *case, done):
                     sink(results, code)
 
