@@ -1,9 +1,11 @@
 """Rule tables keyed by operator."""
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch._ops import OpOverload
 
 from difftest.aten.schema import bind
@@ -21,6 +23,15 @@ def base_name(op: OpOverload | str) -> str:
     """`add` for `aten.add.Tensor` and for `aten.add_.Scalar`."""
     name = str(op).split(".")[1]
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def functional(op: OpOverload) -> OpOverload | None:
+    """The overload that returns what this one writes to its first argument."""
+    packet = getattr(torch.ops.aten, base_name(op), None) if op._schema.name.endswith("_") else None
+    wanted = [str(argument.type) for argument in op._schema.arguments]
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((o for o in overloads if [str(argument.type) for argument in o._schema.arguments] == wanted), None)
 
 
 class Table(Generic[Rule]):

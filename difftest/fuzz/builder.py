@@ -73,6 +73,8 @@ class Builder:
         self.in_place = False
         """Whether the next call is to be its operator's in-place form."""
         self._tensors: dict[str, Any] = {}
+        self._maybe_shared: set[int] = set()
+        """The storages on both sides of a call such as `reshape`, which is a view or a copy as the strides fall out."""
 
     @contextlib.contextmanager
     def or_nothing(self) -> Iterator[None]:
@@ -159,9 +161,13 @@ class Builder:
         parts = flatten(result)
         if len(parts) > 8 or any(t.numel() > MOST_ELEMENTS or t.dtype not in SHORT_NAMES for t in tensors_in(result)):
             raise DeadEnd
+        if op is torch.ops.aten._reshape_alias.default and not result.is_set_to(args[0].reshape(result.shape)):
+            raise DeadEnd  # its caller vouches for the strides
         if call.target is None and targets and parts[0] is targets[0]:
             self.calls.append(call)
             return [value for value in self.pool if value.tensor is targets[0]]
+        if op.is_view and op._can_decompose() and _storage(args[0]) not in map(_storage, self._declared()):
+            self._maybe_shared.update(map(_storage, [args[0], *tensors_in(result)]))
         is_tuple = isinstance(result, tuple | list)
         if call.target is None:
             names = []
@@ -175,11 +181,16 @@ class Builder:
         self.pool += made
         return made
 
+    def _declared(self) -> list[Tensor]:
+        return [self._tensors[name] for name, _ in self.inputs]
+
     def _targets(self, op: Any, bound: dict[str, Any]) -> list[Tensor]:
         """What the call writes to. Eager does not refuse every write that depends on the order of elements."""
         targets = written_tensors(op, bound)
-        declared = [self._tensors[name] for name, _ in self.inputs]
+        declared = self._declared()
         for target in targets:
+            if _storage(target) in self._maybe_shared:
+                raise DeadEnd
             others = [tensor for tensor in tensors_in(list(bound.values())) if _storage(tensor) == _storage(target)]
             is_pointwise = torch.Tag.pointwise in op.tags
             if len(others) > 1 and not (is_pointwise and all(tensor is target for tensor in others)):

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from difftest.aten import bind
 from difftest.aten.interpret import tensors_in, written_tensors
-from difftest.aten.tables import base_name
+from difftest.aten.tables import functional
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import storage_of
 from difftest.oracle import attention, distances, elementwise, experts, interpolation, opaque, sums  # noqa: F401 (formulas)
@@ -38,14 +38,6 @@ def only_relabels(op: OpOverload) -> bool:
 
 def _rule(op: OpOverload) -> Rule | None:
     return sums.RULES.get(op) or interpolation.RULES.get(op) or experts.RULES.get(op) or elementwise.rule_for(op)
-
-
-def _functional(op: OpOverload) -> OpOverload | None:
-    """The overload that returns what this one writes to its first argument."""
-    packet = getattr(torch.ops.aten, base_name(op), None) if op._schema.name.endswith("_") else None
-    wanted = [str(argument.type) for argument in op._schema.arguments]
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    return next((o for o in overloads if [str(argument.type) for argument in o._schema.arguments] == wanted), None)
 
 
 class Analysis(TorchDispatchMode):
@@ -87,7 +79,7 @@ class Analysis(TorchDispatchMode):
                 if latitude(op, arguments) is UNINITIALISED:
                     storage_of(tensor).zero_()  # no verdict may depend on what the memory happened to hold
             return result
-        if len(targets) == 1 and (pure := _functional(op)) is not None:
+        if len(targets) == 1 and (pure := functional(op)) is not None:
             result = self.apply(pure, args, kwargs)
             targets[0].copy_(result)
             self.ledger.set(targets[0], self.ledger.get(result))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from difftest.aten.tables import Table, base_name
+from difftest.aten.tables import Table, base_name, functional
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.errors import OPEN, distance, plus, rounding, shifted
@@ -46,10 +46,12 @@ _SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
 
 
 def is_elementwise(op: OpOverload) -> bool:
-    extra = ("hardswish", "floor_divide", "ldexp", "heaviside")
+    extra = ("hardswish", "floor_divide", "ldexp", "heaviside", "rsub")
     activations = ("hardswish", "hardsigmoid", "hardtanh", "elu", "leaky_relu", "softplus", "mish", "threshold")
     name = base_name(op)
-    return torch.Tag.pointwise in op.tags or name in extra or name in [f"{each}_backward" for each in activations]
+    # Some in-place forms lack the tag.
+    is_tagged = any(torch.Tag.pointwise in each.tags for each in (op, functional(op) or op))
+    return is_tagged or name in extra or name in [f"{each}_backward" for each in activations]
 
 
 def rule_for(op: OpOverload) -> Rule | None:
@@ -102,7 +104,7 @@ def moved(operation: Operation) -> Sequence[Tensor | None]:
         source = operation.arguments.src if name == "copy" else operation.arguments.self
         bounds[0] = plus(bounds[0], _undefined_cast(source, operation.results[0]))
     elif name in _ORDERS:
-        bounds[0] = plus(bounds[0], _among_subnormals(operation))
+        bounds[0] = plus(plus(bounds[0], _among_subnormals(operation)), _out_of_order(operation))
     elif name in _EMBEDS and (undefined := _undefined_cast(operation.arguments.src, operation.results[0])) is not None:
         nowhere = torch.zeros_like(operation.results[0], dtype=torch.float64)
         bounds[0] = plus(bounds[0], operation.rerun({("self", 0): nowhere, ("src", 0): undefined})[0])
@@ -115,6 +117,16 @@ def _among_subnormals(operation: Operation) -> Tensor | None:
     return (
         (result.abs() < below).double() * below if below and operation.bounds and result.is_floating_point() else None
     )
+
+
+def _out_of_order(operation: Operation) -> Tensor | None:
+    """An element that is open, or as well NaN as infinite, may rank first or last, and moves the others along."""
+    values, bound = operation.arguments.self, operation.bounds.get(("self", 0))
+    if bound is None or not values.is_floating_point() or (all_finite(values) and all_finite(bound)):
+        return None
+    unsure = (bound == OPEN) | (~values.isfinite() & (bound > 0))
+    ends = (shifted(values, bound, sign).masked_fill(unsure, end) for sign, end in ((1, math.nan), (-1, -math.inf)))
+    return torch.maximum(*(distance(operation.rerun({("self", 0): end})[0], operation.results[0]) for end in ends))
 
 
 def _undefined_cast(source: Tensor, result: Tensor) -> Tensor | None:
@@ -229,6 +241,9 @@ def _open_places(operation: Operation, result: Tensor, name: str) -> Iterable[Te
         slack, a = sum(operation.bounds.values()), operation.arguments
         gap = a.self.to(torch.promote_types(a.self.dtype, torch.float64)) - a.other * 1.0
         yield (gap.abs() <= slack) & (slack > 0)
+    if name in ("sinh", "cosh") and operation.precision.careless:
+        # exp(x) / 2 overflows a little before the function does.
+        yield result.isfinite() & (result.abs() > operation.precision.largest / 2)
     if name in _SEES_SIGN_OF_ZERO:
         # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified, and nor is the sign of a computed NaN.
         for key, operand in operation.operands.items():

@@ -54,6 +54,18 @@ def _scaled_product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     return early
 
 
+@FORMULAS("ldexp")
+def _times_power_of_two(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    """The power may overflow or underflow on its own, and a kernel that scales the exponent directly never forms it."""
+    if a["other"].is_complex():
+        return NotImplemented
+    power = torch.exp2(a["other"].double())
+    with _disable_current_modes():
+        overflowed = torch.where(power.isinf() & a["other"].isfinite(), OPEN, 0.0).double()
+        context.ledger.set(power, plus(context.ledger.get(power), overflowed))
+    return a["self"] * power
+
+
 @FORMULAS("round.decimals")
 def _round(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     scale = 10.0 ** a["decimals"]

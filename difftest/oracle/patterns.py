@@ -26,12 +26,13 @@ def is_no_rounding(pair: Pair, has_sums: bool) -> bool:
 
 
 def _is_blank(pair: Pair) -> bool:
-    """All zeros, where the result is not small enough to be flushed."""
+    """All zeros, where the result is not small enough to be flushed, or lost in a function's absolute error."""
     dtype = pair.expected.dtype
     if not is_inexact(dtype) or pair.got.any():
         return False
+    small = max(torch.finfo(dtype).tiny ** 0.5, 16 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps)
     spans = ((block.wanted.abs(), block.allowance) for block in blocks(pair.got, pair.expected))
-    return any((size > 16 * allowance + torch.finfo(dtype).tiny ** 0.5).any() for size, allowance in spans)
+    return any((size > 16 * allowance + small).any() for size, allowance in spans)
 
 
 def _saturates(pair: Pair) -> bool:

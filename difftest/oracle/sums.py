@@ -25,7 +25,7 @@ _SPREAD = 3.0
 
 @dataclass(frozen=True)
 class _Sum:
-    terms: Callable[[Arguments, Tensor], float] | None = None
+    terms: Callable[[Arguments, Tensor], float | Tensor] | None = None
     """How many terms an element of this result has. Without it, they are counted."""
     averages: bool = False
     """Whether the sum is divided by their number."""
@@ -57,7 +57,8 @@ class _Sum:
             walk = _SPREAD * precision.sum_unit * n.clamp(max=precision.longest_run).sqrt()
             # Operands that are rounded more coarsely than the sum add a walk of their own, whose steps are the terms.
             bound = (walk + 2 * precision.unit) * partial + 6 * (precision.unit - precision.sum_unit) * scatter
-            bound += precision.smallest * n.sqrt()
+            # Underflows round either way, but every term that is flushed is lost.
+            bound += precision.smallest * n.sqrt() + min(precision.flush_below, torch.finfo(torch.float32).tiny) * n
             if precision.careless:
                 # Terms of one sign, or repeated values, round the same way each time, so their errors add up.
                 assert whole is not None
@@ -158,7 +159,7 @@ RULES("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")(
     _Sum(lambda a, r: 8 * (1 + _share(a.grad_output, r)))
 )
 _counted = RULES(
-    "cumsum index_add scatter_add embedding_dense_backward col2im unfold_backward "
+    "cumsum index_add scatter_add col2im unfold_backward "
     "max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward "
     "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward "
@@ -169,6 +170,13 @@ _counted = RULES(
 @RULES("index_put _unsafe_index_put")
 def _index_put(operation: Operation) -> Sequence[Tensor | None]:
     return _counted(operation) if operation.arguments.accumulate else elementwise.moved(operation)
+
+
+@RULES("embedding_dense_backward")
+def _embedding_backward(operation: Operation) -> Sequence[Tensor | None]:
+    if not operation.arguments.scale_grad_by_freq:
+        return _counted(operation)
+    return _Sum(lambda a, _: a.indices.flatten().bincount(minlength=a.num_weights)[:, None], averages=True)(operation)
 
 
 @RULES("_embedding_bag _embedding_bag_forward_only _embedding_bag_per_sample_weights_backward")

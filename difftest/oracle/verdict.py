@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from difftest.aten import resolve
+from difftest.inputs.tensors import copy_of, storage_of
 from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.diagnosis import Diagnosis, diagnose
@@ -39,6 +41,9 @@ def judge(
 ) -> Judgement:
     """Eager is only measured against, and gives the layout. Its errors earn a backend nothing."""
     if problem := next(structure.form_problems(seen, reference), None):
+        if "dtype" not in problem and _is_right_once_flushed(seen, reference):
+            cause = Arithmetic.FLUSHING.value
+            return Judgement("imprecise", f"{problem}; likely cause: {cause}", cause)
         return Judgement("mismatch", problem, "dtype" if "dtype" in problem else "shape")
     if eager is not None and next(structure.form_problems(eager, reference), None):
         eager = None
@@ -62,6 +67,20 @@ def judge(
         kind = "aliasing" if "storage" in problem else "strides"
         return replace(judgement, verdict="mismatch", reason=problem, kind=kind, worst=None)
     return judgement
+
+
+def _is_right_once_flushed(seen: Observation, reference: Reference) -> bool:
+    """For a result such as that of `nonzero`, whose shape depends on whether a subnormal counts as zero."""
+    if not any(torch.Tag.dynamic_output_shape in resolve(call.op).tags for call in reference.program.calls):
+        return False
+    inputs = [copy_of(tensor) for tensor in reference.inputs]
+    for values in (storage_of(tensor) for tensor in inputs if tensor.is_floating_point()):
+        values.masked_fill_(values.abs() < torch.finfo(values.dtype).tiny, 0)
+    dtypes, device = [expected.dtype for expected in reference.outputs], reference.outputs[0].value.device
+    flushed = compute_reference(reference.program, inputs, device, dtypes, Arithmetic.FLUSHING)
+    return not any(structure.form_problems(seen, flushed)) and all(
+        passes(pair.got, pair.expected) for pair in pairs(seen, flushed)
+    )
 
 
 def _measured(found: list[Pair]) -> tuple[Judgement, bool]:

@@ -1,3 +1,4 @@
+import contextlib
 import random
 from collections import Counter
 
@@ -85,6 +86,19 @@ def test_a_seed_is_mutated_in_dtype_layout_size_and_arguments():
     for part in ("dtype", "shape", "stride"):
         assert len({getattr(spec, part) for spec in firsts}) > 3
     assert {type(dict(program.calls[0].kwargs)["alpha"]) for program in found} >= {int, float}
+
+
+def test_nothing_depends_on_strides_that_pytorch_does_not_promise():
+    builder = Builder(Choices(0), lambda _: None)
+    x = builder.new([4, 6], "f32", plain=1)
+    (computed,) = builder.call("neg", x)
+    for source in (computed, x):
+        (reshaped,) = builder.call("reshape", source, [24])
+        with pytest.raises(DeadEnd) if source is computed else contextlib.nullcontext():
+            builder.call("zero_", reshaped)
+    builder.call("_reshape_alias", x, [6, 4], [4, 1])
+    with pytest.raises(DeadEnd):
+        builder.call("_reshape_alias", x, [6, 4], [1, 2])
 
 
 def counts(steering):

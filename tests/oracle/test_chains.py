@@ -26,6 +26,9 @@ def verdict(text, change=lambda result: result):
         # One product underflows to zero, which moves every element before it.
         "x = T([4], f32, values=[0, 0, 1e-45, 1])\ny = aten.mul.Tensor(x, 0.01)\nb = aten.logical_not.default(y)\n"
         "v, r = aten.sort.stable(b, stable=True)",
+        # In place too, a number is compared in the tensor's dtype.
+        "x = T([2], f32, values=[7.3, 8])\nr = aten.threshold_.default(x, 7.3, 0)",
+        "x = T([2], f16, values=[0.1, 8])\nr = aten.eq_.Scalar(x, 0.1)",
     ],
 )
 def test_eager_is_right(text):
@@ -98,3 +101,41 @@ def test_the_sign_and_bits_of_a_nan_are_open_only_if_it_was_computed():
         assert verdict(given + "r = aten." + call.format("y"), change) == "match"
         assert verdict(given + "r = aten." + call.format("y"), torch.neg) == "mismatch"
         assert verdict(given + "r = aten." + call.format("x"), change) == "mismatch"
+
+
+def test_a_gradient_that_is_averaged_over_a_row_counts_its_terms():
+    text = "g = T([260, 8], f16, values=[15.9, 16.1, 16.0])\ni = T([260], i64, values=[1])\n"
+    assert verdict(text + "r = aten.embedding_dense_backward.default(g, i, 2, -1, True)") == "imprecise"
+
+
+def test_the_power_in_ldexp_may_be_flushed_or_overflow():
+    text = "x = T([1], f32, values=[{}])\nn = T([1], i32, values=[{}])\nr = aten.ldexp.Tensor(x, n)"
+    assert verdict(text.format(65, -128), torch.zeros_like) == "imprecise"
+    assert verdict(text.format(65, -100), torch.zeros_like) == "mismatch"
+    assert verdict(text.format(0, 2000), lambda result: result * torch.nan) == "match"
+    assert verdict(text.format(0, 20), lambda result: result * torch.nan) == "mismatch"
+
+
+def test_every_term_of_a_sum_may_be_flushed():
+    text = "x = T([1, 4], f32, values=[{}])\nr = aten.mm.default(x, y)"
+    assert verdict("y = T([4, 1], f32, values=[1e-19])\n" + text.format(1e-19), torch.zeros_like) == "imprecise"
+    assert verdict("y = T([4, 1], f32, values=[1e-19])\n" + text.format(1e-17), torch.zeros_like) == "mismatch"
+
+
+def test_a_flushed_operand_may_move_its_result_to_the_other_end_of_a_sort():
+    text = "x = T([5], f32, values=[-1e-40, 0, 0, 0.25, 0.5])\ny = aten.logit.default(x)\nr, i = aten.sort.default(y)"
+    flushed = torch.tensor([0, 0, 0, 0.25, 0.5]).logit()
+    assert verdict(text, lambda _: flushed) == "imprecise"
+
+
+def test_nonzero_may_leave_out_a_subnormal_but_no_other_element():
+    text = "x = T([3], f32, values=[1, 1e-40, 2])\nr = aten.nonzero.default(x)"
+    assert verdict(text, lambda result: result[[0, 2]]) == "imprecise"
+    assert verdict(text, lambda result: result[:2]) == "mismatch"
+
+
+def test_a_cheap_approximation_may_be_lost_only_at_the_ends_of_its_range():
+    infinite = lambda result: torch.full_like(result, torch.inf)  # noqa: E731
+    for op, change, end, middle in [("erf", torch.zeros_like, 1e-17, 1e-3), ("sinh", infinite, 89, 87)]:
+        assert verdict(f"x = T([1], f32, values=[{end}])\nr = aten.{op}.default(x)", change) == "imprecise"
+        assert verdict(f"x = T([1], f32, values=[{middle}])\nr = aten.{op}.default(x)", change) == "mismatch"
