@@ -156,13 +156,13 @@ class Builder:
             targets = self._targets(op, bind(op, args, kwargs))
             self._about_to_run(Program(tuple(self.inputs), (*self.calls, call), ()))
             result = op(*args, **kwargs)
+            if op is torch.ops.aten._reshape_alias.default and not result.is_set_to(args[0].reshape(result.shape)):
+                raise DeadEnd  # its caller vouches for the sizes and strides
         except (RuntimeError, ValueError, IndexError, TypeError, OverflowError):
             raise DeadEnd from None
         parts = flatten(result)
         if len(parts) > 8 or any(t.numel() > MOST_ELEMENTS or t.dtype not in SHORT_NAMES for t in tensors_in(result)):
             raise DeadEnd
-        if op is torch.ops.aten._reshape_alias.default and not result.is_set_to(args[0].reshape(result.shape)):
-            raise DeadEnd  # its caller vouches for the strides
         if call.target is None and targets and parts[0] is targets[0]:
             self.calls.append(call)
             return [value for value in self.pool if value.tensor is targets[0]]

@@ -38,7 +38,10 @@ _ABSOLUTE = _names("sigmoid tanh erf erfc expm1 log log1p log2 log10 sin cos sin
 # These have zeros where no implementation keeps its relative accuracy.
 _ILL_CONDITIONED = re.compile("gamma|bessel|airy|polynomial")
 _POLES = {"div": "other", "true_divide": "other", "reciprocal": "self", "remainder": "other", "fmod": "other"}
-_ORDERS = _names("sort topk kthvalue median cummax cummin amax amin max min maximum minimum fmax fmin clamp")
+_ORDERS = _names(
+    "sort topk kthvalue median cummax cummin amax amin aminmax max min maximum minimum fmax fmin clamp clamp_min "
+    "clamp_max max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
+)
 _EMBEDS = _names("slice_scatter select_scatter diagonal_scatter")
 # On integers, the ends of an operand's bound say nothing of what these give between them.
 _SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
@@ -104,16 +107,17 @@ def moved(operation: Operation) -> Sequence[Tensor | None]:
         source = operation.arguments.src if name == "copy" else operation.arguments.self
         bounds[0] = plus(bounds[0], _undefined_cast(source, operation.results[0]))
     elif name in _ORDERS:
-        bounds[0] = plus(plus(bounds[0], _among_subnormals(operation)), _out_of_order(operation))
+        bounds[0] = plus(bounds[0], _out_of_order(operation))
+        bounds = [plus(old, _among_subnormals(operation, r)) for old, r in zip(bounds, operation.results, strict=True)]
     elif name in _EMBEDS and (undefined := _undefined_cast(operation.arguments.src, operation.results[0])) is not None:
         nowhere = torch.zeros_like(operation.results[0], dtype=torch.float64)
         bounds[0] = plus(bounds[0], operation.rerun({("self", 0): nowhere, ("src", 0): undefined})[0])
     return bounds
 
 
-def _among_subnormals(operation: Operation) -> Tensor | None:
+def _among_subnormals(operation: Operation, result: Tensor) -> Tensor | None:
     """Where subnormals compare as zero, an operator that chooses by order may take any of them for a zero."""
-    result, below = operation.results[0], operation.precision.flush_below
+    below = operation.precision.flush_below
     return (
         (result.abs() < below).double() * below if below and operation.bounds and result.is_floating_point() else None
     )
@@ -174,7 +178,7 @@ def _between_the_ends(operation: Operation, name: str, bounds: dict[Key, Tensor]
             torch.where(functools.reduce(torch.add, bounds.values()) > 0, OPEN, 0.0).double() if is_scrambled else None
         )
     if name in _ORDERS:
-        return _among_subnormals(operation)
+        return _among_subnormals(operation, result)
     if result.is_complex():
         return None
     x, bound = getattr(operation.arguments, "self", None), bounds.get(("self", 0), 0.0)

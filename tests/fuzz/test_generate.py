@@ -97,8 +97,9 @@ def test_nothing_depends_on_strides_that_pytorch_does_not_promise():
         with pytest.raises(DeadEnd) if source is computed else contextlib.nullcontext():
             builder.call("zero_", reshaped)
     builder.call("_reshape_alias", x, [6, 4], [4, 1])
-    with pytest.raises(DeadEnd):
-        builder.call("_reshape_alias", x, [6, 4], [1, 2])
+    for sizes in ([6, 4], [3, 4]):
+        with pytest.raises(DeadEnd):
+            builder.call("_reshape_alias", x, sizes, [1, 2])
 
 
 def counts(steering):

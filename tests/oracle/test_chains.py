@@ -139,3 +139,9 @@ def test_a_cheap_approximation_may_be_lost_only_at_the_ends_of_its_range():
     for op, change, end, middle in [("erf", torch.zeros_like, 1e-17, 1e-3), ("sinh", infinite, 89, 87)]:
         assert verdict(f"x = T([1], f32, values=[{end}])\nr = aten.{op}.default(x)", change) == "imprecise"
         assert verdict(f"x = T([1], f32, values=[{middle}])\nr = aten.{op}.default(x)", change) == "mismatch"
+
+
+def test_pooling_may_take_a_subnormal_for_the_zero_beside_it():
+    text = "x = T([1, 1, 2], f32, values=[{}, 0])\nr, i = aten.max_pool2d_with_indices.default(x, [1, 2])"
+    assert verdict(text.format(-1e-40), lambda result: result - 1e-40) == "imprecise"
+    assert verdict(text.format(-1e-30), lambda result: result - 1e-30) == "mismatch"
