@@ -242,5 +242,7 @@ def _compact(bound: Tensor, dtype: torch.dtype) -> Tensor:
         return bound.clone()
     small = torch.bfloat16 if dtype == torch.float16 else torch.float32
     limits = torch.finfo(small)
-    padded = (bound * (1 + limits.eps)).clamp_(limits.tiny * limits.eps, limits.max)
+    padded = (bound * (1 + limits.eps)).clamp_(min=limits.tiny * limits.eps)
+    if padded.numel() and padded.nan_to_num(0.0, 0.0).max() > limits.max:
+        return bound.clone()
     return torch.where((bound == 0) | (bound == OPEN), bound, padded).to(small)

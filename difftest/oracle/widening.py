@@ -43,6 +43,11 @@ def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | N
 
 def as_recorded(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor | None:
     """The result in the recorded dtype, for an operator whose f64 result would be another one, not a finer one."""
+    if base_name(op) == "nan_to_num" and (values := call[0][0]).is_floating_point():
+        # It replaces what has overflowed in the recorded dtype, and keeps the finer digits of the rest.
+        stored = values.to(dtype_of(values))
+        replaced: Tensor = op(torch.where(stored.isinf(), stored, values), *call[0][1:], **call[1])
+        return replaced
     if base_name(op) not in _CHOOSES_BY_DTYPE:
         return None
     args, kwargs = tree_map(lambda v: v.to(dtype_of(v), copy=True) if isinstance(v, Tensor) else v, call)

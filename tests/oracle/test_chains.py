@@ -26,6 +26,8 @@ def verdict(text, change=lambda result: result):
         # One product underflows to zero, which moves every element before it.
         "x = T([4], f32, values=[0, 0, 1e-45, 1])\ny = aten.mul.Tensor(x, 0.01)\nb = aten.logical_not.default(y)\n"
         "v, r = aten.sort.stable(b, stable=True)",
+        # The largest number stands for a power that is finite in f64.
+        "x = T([1], f32, values=[250])\ny = aten.pow.Scalar(2.0, x)\nr = aten.nan_to_num.default(y)",
         # In place too, a number is compared in the tensor's dtype.
         "x = T([2], f32, values=[7.3, 8])\nr = aten.threshold_.default(x, 7.3, 0)",
         "x = T([2], f16, values=[0.1, 8])\nr = aten.eq_.Scalar(x, 0.1)",
@@ -145,3 +147,10 @@ def test_pooling_may_take_a_subnormal_for_the_zero_beside_it():
     text = "x = T([1, 1, 2], f32, values=[{}, 0])\nr, i = aten.max_pool2d_with_indices.default(x, [1, 2])"
     assert verdict(text.format(-1e-40), lambda result: result - 1e-40) == "imprecise"
     assert verdict(text.format(-1e-30), lambda result: result - 1e-30) == "mismatch"
+
+
+def test_a_result_past_the_range_may_come_from_a_flushed_operand():
+    text = "x = T([1], f32, values=[{}])\ny = aten.mul.Tensor(x, 1e38)\nz = aten.mul.Tensor(y, 1e30)\n"
+    text += "r = aten.mul.Tensor(z, 1e12)"
+    assert verdict(text.format(1e-40), torch.zeros_like) == "imprecise"
+    assert verdict(text.format(1e-36), torch.zeros_like) == "mismatch"
