@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from .arrays import run_with_bf16
 from .errors import SessionError, blamed_on
 from .session import Settings, open_session
+from .specified import OPERATORS
 
 Values = Mapping[str, Any]
 """Arrays, or lists of them for ONNX's sequences, by name."""
@@ -44,7 +45,8 @@ def runtime(settings: Settings) -> Engine:
 
 def reference(model: ModelProto, values: Values) -> list[Any]:
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        results = ReferenceEvaluator(model).run(None, {each.name: values[each.name] for each in model.graph.input})
+        feed = {each.name: values[each.name] for each in model.graph.input}
+        results = ReferenceEvaluator(model, new_ops=OPERATORS).run(None, feed)
     return [result if isinstance(result, list) else np.asarray(result) for result in results]
 
 

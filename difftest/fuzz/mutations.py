@@ -1,5 +1,6 @@
 """Changing a recorded program: its sizes, dtypes, layouts and arguments."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from difftest.program import DTYPES, Program, Symbol, TensorSpec
 _SCALED = 2**11
 # Changing one of these alone would make other arguments, or the saved tensors, invalid.
 _TIED = frozenset({"training", "train", "transposed", "half_to_float", "self_is_result", "is_result", "eps", "scale"})
+# If one of these is not finite, the result at 0 depends on which of two equal branches a kernel takes.
+_COEFFICIENTS = frozenset({"alpha", "beta", "input_scale", "negative_slope"})
 
 
 def mutated(seed: Program, random: Choices) -> Program:
@@ -96,7 +99,8 @@ def _other(name: str, declared: str, value: Any, dtype: str, random: Choices) ->
     if declared in ("number", "Tensor", "Optional[number]") and type(value) in (int, float):
         if random.chance(0.3) and float(value).is_integer():
             return float(value) if type(value) is int else int(value)
-        return random.number(dtype, exact=True)
+        number = random.number(dtype, exact=True)
+        return number if math.isfinite(number) or name not in _COEFFICIENTS else None
     if name == "dim" and type(value) is int:
         return random.pick(0, 1, -1, -2)
     if name in ("stride", "padding", "dilation") and isinstance(value, tuple):

@@ -72,7 +72,8 @@ def _attention(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
         # The total may be that of the rounded weights.
         _widen(context, logsumexp, torch.where(logsumexp.isfinite() & ~empty, context.precision.stored_unit, 0.0))
         # One kernel skips what is hidden, and another adds -inf to it and multiplies it by 0.
-        spoilt = (hidden & scores.isnan()).any(-1, keepdim=True)
+        bound = context.ledger.get(scores)
+        spoilt = (hidden & (scores.isnan() | (bound is not None and bound == OPEN))).any(-1, keepdim=True)
         unseen = hidden.expand(scores.shape).double() @ (~value.isfinite()).double() > 0
         _leave_open(context, output, spoilt | unseen)
         _leave_open(context, logsumexp, spoilt)

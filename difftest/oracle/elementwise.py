@@ -42,6 +42,8 @@ _ORDERS = _names(
     "sort topk kthvalue median cummax cummin amax amin aminmax max min maximum minimum fmax fmin clamp clamp_min "
     "clamp_max max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
 )
+# The argument that each of these converts to its result's dtype.
+_CASTS = {"_to_copy": "self", "copy": "src", "fill": "value"}
 _EMBEDS = _names("slice_scatter select_scatter diagonal_scatter")
 # On integers, the ends of an operand's bound say nothing of what these give between them.
 _SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
@@ -72,7 +74,7 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tenso
     probes = [up, down]
     if operation.results[0].dtype == torch.bool:
         # A test for zero can flip between the ends.
-        values = {key: operation.operands[key] for key in keys if is_inexact(operation.operands[key].dtype)}
+        values = {key: operation.operands[key] for key in keys if operation.operands[key].dtype != torch.bool}
         probes.append(operation.rerun({key: v.masked_fill(v.abs() <= bounds[key], 0) for key, v in values.items()}))
     movements = [
         functools.reduce(torch.maximum, [distance(probe[position], result) for probe in probes])
@@ -103,13 +105,12 @@ def moved(operation: Operation) -> Sequence[Tensor | None]:
         if keys:
             bounds = list(map(plus, bounds, _movement(operation, keys, operation.bounds)))
     name = base_name(operation.op)
-    if name in ("_to_copy", "copy"):
-        source = operation.arguments.src if name == "copy" else operation.arguments.self
-        bounds[0] = plus(bounds[0], _undefined_cast(source, operation.results[0]))
+    if name in _CASTS:
+        bounds[0] = plus(bounds[0], _undefined_cast(operation, _CASTS[name]))
     elif name in _ORDERS:
         bounds[0] = plus(bounds[0], _out_of_order(operation))
         bounds = [plus(old, _among_subnormals(operation, r)) for old, r in zip(bounds, operation.results, strict=True)]
-    elif name in _EMBEDS and (undefined := _undefined_cast(operation.arguments.src, operation.results[0])) is not None:
+    elif name in _EMBEDS and (undefined := _undefined_cast(operation, "src")) is not None:
         nowhere = torch.zeros_like(operation.results[0], dtype=torch.float64)
         bounds[0] = plus(bounds[0], operation.rerun({("self", 0): nowhere, ("src", 0): undefined})[0])
     return bounds
@@ -133,11 +134,13 @@ def _out_of_order(operation: Operation) -> Tensor | None:
     return torch.maximum(*(distance(operation.rerun({("self", 0): end})[0], operation.results[0]) for end in ends))
 
 
-def _undefined_cast(source: Tensor, result: Tensor) -> Tensor | None:
-    if not source.is_floating_point() or is_inexact(result.dtype) or result.dtype == torch.bool:
+def _undefined_cast(operation: Operation, argument: str) -> Tensor | None:
+    """Open where a float may lie outside the range of the integers that it becomes."""
+    source, dtype = operation.operands.get((argument, 0)), operation.results[0].dtype
+    if source is None or not source.is_floating_point() or is_inexact(dtype) or dtype == torch.bool:
         return None
-    limits = torch.iinfo(result.dtype)
-    return torch.where((source > limits.min - 1.0) & (source < limits.max + 1.0), 0.0, OPEN).double()
+    limits, bound = torch.iinfo(dtype), operation.bounds.get((argument, 0), 0.0)
+    return torch.where((source - bound > limits.min - 1.0) & (source + bound < limits.max + 1.0), 0.0, OPEN).double()
 
 
 def _mapped(operation: Operation) -> Sequence[Tensor | None]:
@@ -224,7 +227,10 @@ def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: 
     if name in ("mul", "div") and isinstance(factor, int | float) and factor and math.isfinite(factor):
         # A factor such as 1 / N can be subnormal, and so keep few digits.
         relative += min(1.0, precision.smallest * (abs(factor) if name == "div" else 1 / abs(factor)))
-    if _ILL_CONDITIONED.search(name) or (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
+    if _ILL_CONDITIONED.search(name):
+        # The roundings are those of terms near 1 that cancel.
+        absolute += max(16, precision.roundings[2]) * precision.fine_unit
+    elif (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
         absolute += 16 * precision.fine_unit
     bound = rounding(result, relative * (4 if is_complex else 1), absolute)
     if name in ("add", "sub") and operation.context.depth:

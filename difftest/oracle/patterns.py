@@ -78,7 +78,9 @@ def _marks_peers(got: Tensor, careless: Expected, narrow: Expected) -> bool:
 
     def risks() -> Iterator[tuple[Block, Tensor]]:
         for strict, loose in zip(blocks(got, careless), blocks(got, narrow), strict=True):
-            counts = (loose.allowance < strict.wanted.abs() * 2**20) & strict.wanted.isfinite()
+            # A subnormal's allowance is for flushing, which tells nothing of rounding.
+            size = strict.wanted.abs()
+            counts = (loose.allowance < size * 2**20) & size.isfinite() & (size >= torch.finfo(careless.dtype).tiny)
             yield strict, torch.where(counts, loose.allowance / strict.spacing, math.nan)
 
     least = min(float(risk.nan_to_num(math.inf).where(block.wrong, math.inf).min()) for block, risk in risks())

@@ -172,6 +172,19 @@ def test_a_node_that_both_evaluators_refuse_is_the_exporters():
     assert (blame.stage, blame.detail) == ("exporter", "the translation of aten.reflection_pad2d.default to ONNX")
 
 
+@seen_in(onnxscript, "0.7")
+@pytest.mark.parametrize(
+    ("inputs", "name", "arguments"),
+    [
+        ("x = T([2], f32, values=[-inf, 2.0])", "clamp.default", "x, None, 1.0"),
+        ("x = T([1], f32); i = T([1], i64); s = T([2], f32)", "scatter_reduce.two", "x, 0, i, s, 'amin'"),
+    ],
+)
+def test_a_kernel_that_follows_the_specification_is_not_blamed(inputs, name, arguments):
+    blame = blamed(f"{inputs}; r = aten.{name}({arguments})")
+    assert (blame.stage, blame.detail) == ("exporter", f"the translation of aten.{name} to ONNX")
+
+
 class Death(BaseException):
     """Stands for the end of the process: nothing catches it, and only the lab's notebook is left."""
 

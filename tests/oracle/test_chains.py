@@ -154,3 +154,43 @@ def test_a_result_past_the_range_may_come_from_a_flushed_operand():
     text += "r = aten.mul.Tensor(z, 1e12)"
     assert verdict(text.format(1e-40), torch.zeros_like) == "imprecise"
     assert verdict(text.format(1e-36), torch.zeros_like) == "mismatch"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x = T([1], i64)\nv = T([], f32, values=[nan])\nr = aten.fill_.Tensor(x, v)",
+        "x = T([1], f32, values=[1e30])\ni = aten._to_copy.default(x, dtype=i8)\n"
+        "y = aten.add.Tensor(i, 0.5)\nr = aten._to_copy.default(y, dtype=i8)",
+        "x = T([1], f32, values=[1e30])\ni = aten._to_copy.default(x, dtype=i8)\n"
+        "y = aten.bitwise_or.Scalar(i, 0)\nb = aten.any.default(y)\nr = aten._to_copy.default(b, dtype=i8)",
+    ],
+)
+def test_what_comes_of_an_undefined_cast_is_open(text):
+    assert {verdict(text, lambda result, n=n: torch.full_like(result, n)) for n in (0, 1)} == {"match"}
+
+
+def test_a_few_narrow_sums_are_rounding_although_subnormals_beside_them_are_exact():
+    program = parse_program(
+        "x = T([400], f16, values=[0])\ni = T([9], i64, values=[0])\ny = T([9], f16, values=[1.001, -0.9])\n"
+        "s = aten.index_add.default(x, 0, i, y)\nr = aten.add.Tensor(s, 1.52587890625e-05)\nreturn r"
+    )
+    inputs = draw(program)
+    expected = reference(program, inputs)
+    for place, wanted in [(0, "imprecise"), (1, "mismatch")]:
+        result = expected.outputs[0].value.half()
+        result[place] += 0.006
+        assert judge(Observation([result], inputs), expected).verdict == wanted
+
+
+def test_attention_over_hidden_scores_that_overflow_is_open():
+    text = "q = T([1, 1, 1, 2], f32, values=[{}])\nm = T([1, 1], f32, values=[-inf])\n"
+    text += "o, r = aten._scaled_dot_product_flash_attention_for_cpu.default(q, q, q, attn_mask=m)"
+    assert verdict(text.format(1e30), lambda result: result * torch.nan) == "match"
+    assert verdict(text.format(1), lambda result: result * torch.nan) == "mismatch"
+
+
+def test_lgamma_near_its_zero_is_good_only_absolutely():
+    text = "x = T([64], f32, values=[1.9268])\nr = aten.lgamma.default(x)"
+    assert verdict(text, lambda result: result + 3e-6 * (torch.arange(64) == 5)) == "imprecise"
+    assert verdict(text, lambda result: result + 3e-4 * (torch.arange(64) == 5)) == "mismatch"
