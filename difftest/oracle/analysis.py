@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from difftest.aten import bind
 from difftest.aten.interpret import tensors_in, written_tensors
-from difftest.aten.tables import functional
+from difftest.aten.tables import base_name, functional
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import storage_of
 from difftest.oracle import attention, distances, elementwise, experts, interpolation, opaque, sums  # noqa: F401 (formulas)
@@ -29,6 +29,8 @@ from difftest.oracle.operation import Operation, Rule
 from difftest.oracle.scans import any_of
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "offset2bag", "repeats")
+# torch's decomposition of this holds the square of its length in elements.
+_QUADRATIC = ("cumprod",)
 
 
 def only_relabels(op: OpOverload) -> bool:
@@ -100,7 +102,7 @@ class Analysis(TorchDispatchMode):
 
     def _decompose(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         decomposition = decomposition_table.get(op) or (op.decompose if op._can_decompose() else None)
-        if decomposition is None or self.depth > 16:
+        if decomposition is None or self.depth > 16 or base_name(op) in _QUADRATIC:
             return NotImplemented
         self.rewritten = True
         with self._inside():

@@ -21,6 +21,7 @@ _FROM_FORMULA = {
     "_grouped_mm": "It has no f64 kernel.",
     "_cdist_forward": "Its kernel may use a matmul, which cancels even in f64, and it loses a NaN if p is infinite.",
     "_pdist_forward": "Its kernel loses a NaN if p is infinite.",
+    "ldexp": "Its kernel wraps an exponent that is past 32 bits.",
 }
 
 
@@ -39,7 +40,9 @@ def bounded_call(
         op(*args, **kwargs)  # an invalid call raises here, in the kernel's own words
         modelled = analysis.apply_opaque(op, trial_args, trial_kwargs)
     uses_kernel = base_name(op) not in _FROM_FORMULA
-    result = op(*args, **kwargs) if uses_kernel and (analysis.rewritten or targets) else modelled
+    result = op(*args, **kwargs) if targets or (uses_kernel and analysis.rewritten) else modelled
+    for target in () if uses_kernel else targets:
+        target.copy_(copies[id(target)])
     operands = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(list(arguments.values()))}
     pairs = [(target, copies[id(target)]) for target in targets] + [
         (real, model)

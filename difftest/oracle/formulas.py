@@ -40,6 +40,15 @@ def _rounded_quotient(context: Context, op: OpOverload, a: dict[str, Any]) -> An
     return quotient if mode is None else getattr(quotient, mode)()
 
 
+@FORMULAS("remainder")
+def _remainder(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    """Integers that are promoted to floats are reduced as floats, with the errors of those."""
+    whole = [name for name, value in a.items() if isinstance(value, Tensor) and not value.is_floating_point()]
+    if not whole or not torch.result_type(a["self"], a["other"]).is_floating_point:
+        return NotImplemented
+    return op(*(value.double() if name in whole else value for name, value in a.items()))
+
+
 @FORMULAS("addcmul addcdiv")
 def _scaled_product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     """Eager scales the first factor on the CPU, and the product on CUDA. Either may overflow or underflow."""
@@ -130,9 +139,9 @@ def _index_put(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
 @FORMULAS("prod cumprod")
 def _product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     """Each factor adds its relative error and one rounding. Any order of factors may overflow or underflow."""
-    values = a["self"]
-    if not values.is_floating_point() or a.get("dtype") not in (None, values.dtype):
+    if not (a.get("dtype") or a["self"].dtype).is_floating_point:
         return NotImplemented
+    values = a["self"].to(a.get("dtype") or a["self"].dtype)
     with _disable_current_modes():
         precision, settings = context.precision, [value for name, value in a.items() if name not in ("self", "dtype")]
         result = op(values, *settings)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from difftest.program import Program
-from difftest.runner.messages import INTERNAL, InternalFault, Outcome, Source, WorkerLost, failure
+from difftest.runner.messages import INTERNAL, OUT_OF_MEMORY, InternalFault, Outcome, Source, WorkerLost, failure
 from difftest.runner.outcomes import note_agreement
 from difftest.runner.settings import EAGER
 
@@ -47,8 +47,10 @@ class Draws:
             return internal(fault)
         except WorkerLost as lost:
             # Eager may have corrupted its process without dying at once. A new one shows whether the reference can run.
-            eager = eager or failure(lost.verdict, str(lost))
             judged = self._guarded(EAGER, "expect", source, path, rerun=False)
+            # If the reference alone runs out of memory, that says nothing against eager.
+            if judged is None or OUT_OF_MEMORY not in judged.fields["reason"]:
+                eager = eager or failure(lost.verdict, str(lost))
             if judged is not None and judged.verdict != "skipped":
                 judged = failure("skipped", f"no reference: in f64, {judged.fields['reason']}")
         if judged is not None and judged.verdict == "skipped":

@@ -69,6 +69,8 @@ class WorkerLost(Exception):
         self.verdict = verdict
 
 
+# Ends the account of a process that was killed from outside.
+OUT_OF_MEMORY = " (out of memory, most likely)"
 # The kind of a result that an `InternalFault` cost.
 INTERNAL = "fault of difftest"
 

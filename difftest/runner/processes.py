@@ -19,7 +19,7 @@ import psutil
 
 from difftest.runner import janitor
 from difftest.runner.forks import Forked, Template, can_fork
-from difftest.runner.messages import BACKEND_PHASES, Hello, InternalFault, Poisoned, WorkerLost
+from difftest.runner.messages import BACKEND_PHASES, OUT_OF_MEMORY, Hello, InternalFault, Poisoned, WorkerLost
 from difftest.runner.registry import is_bundled
 from difftest.runner.settings import BackendSpec, Settings
 
@@ -227,7 +227,7 @@ class ProcessWorker:
         how = f"exited with status {status}"
         if status is not None and status < 0:
             how = f"was killed by {_SIGNALS.get(-status, f'signal {-status}')}"
-            how += " (out of memory, most likely)" if status == -signal.SIGKILL else ""
+            how += OUT_OF_MEMORY if status == -signal.SIGKILL else ""
         lines = [line.strip() for line in re.split("Fatal Python error", said)[0].splitlines() if line.strip()]
         return WorkerLost(
             "crash", f"the process {how} while {phase}" + "".join(f": {line[:300]}" for line in lines[-1:])

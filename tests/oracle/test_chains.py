@@ -194,3 +194,24 @@ def test_lgamma_near_its_zero_is_good_only_absolutely():
     text = "x = T([64], f32, values=[1.9268])\nr = aten.lgamma.default(x)"
     assert verdict(text, lambda result: result + 3e-6 * (torch.arange(64) == 5)) == "imprecise"
     assert verdict(text, lambda result: result + 3e-4 * (torch.arange(64) == 5)) == "mismatch"
+
+
+@pytest.mark.parametrize("name", ["ldexp.Tensor", "ldexp_.default"])
+def test_a_huge_negative_exponent_gives_zero(name):
+    text = f"x = T([1], f64, values=[3])\nn = T([1], i64, values=[{1 - 2**40}])\nr = aten.{name}(x, n)"
+    assert verdict(text, lambda result: result.zero_()) == "match"
+    assert verdict(text, lambda result: result.fill_(6)) == "mismatch"
+
+
+@pytest.mark.parametrize("dtype", ["u8", "f32"])
+def test_a_running_product_of_a_million_integers_has_a_reference(dtype):
+    text = f"x = T([1000000], i32, values=[1])\nr = aten.cumprod.default(x, 0, dtype={dtype})"
+    assert verdict(text) == "match"
+    assert verdict(text, torch.zeros_like) == "mismatch"
+
+
+def test_a_careless_remainder_may_wrap_for_integers_as_for_floats():
+    for dtype in ("i64", "f32"):
+        text = f"x = T([1], {dtype}, values=[1])\nr = aten.remainder.Scalar(x, "
+        assert verdict(text + "0.1)", torch.zeros_like) == "imprecise"
+        assert verdict(text + "0.3)", torch.zeros_like) == "mismatch"

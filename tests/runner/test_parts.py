@@ -1,10 +1,12 @@
 import random
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from difftest.runner.draws import Draws
 from difftest.runner.gates import Quiet
-from difftest.runner.messages import Outcome
+from difftest.runner.messages import OUT_OF_MEMORY, Outcome, WorkerLost
 from difftest.runner.outcomes import combined, note_agreement
 from difftest.runner.registry import choose_backends
 from difftest.runner.timing import measure, median_interval
@@ -20,6 +22,17 @@ def test_the_interval_holds_the_true_median_95_times_in_100():
 def test_speedup_is_eagers_time_over_the_backends():
     fields = measure(lambda: 50.0, lambda: 100.0)
     assert fields == {"time_us": 50, "eager_time_us": 100, "speedup": 2, "speedup_low": 2, "speedup_high": 2}
+
+
+@pytest.mark.parametrize(("how", "is_eagers"), [("SIGKILL" + OUT_OF_MEMORY, False), ("SIGSEGV", True)])
+def test_a_reference_that_runs_out_of_memory_is_not_a_crash_of_eager(how, is_eagers):
+    def call(label, method, *args):
+        if method == "expect":
+            raise WorkerLost("crash", f"the process was killed by {how}")
+
+    draws = Draws(SimpleNamespace(call=call), None)
+    assert draws.run(("normal", 0), []).verdict == "skipped"
+    assert ("eager" in draws.ended) == is_eagers
 
 
 def test_timing_waits_for_other_lanes():

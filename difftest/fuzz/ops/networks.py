@@ -40,7 +40,9 @@ def _matmul(b: Builder, op: str) -> list[Value]:
     other = b.beside([*x.shape[:-2], x.shape[-1], *columns], x.dtype)
     if "add" not in op:
         return b.call(op, x, other)
-    scales = {name: random.pick(0, 0.0, 1, 1.0, 2, -0.5) for name in ("beta", "alpha") if random.flag()}
+    # PyTorch asks for whole factors with integers.
+    factors = (0, 0.0, 1, 1.0, 2, -0.5 if x.kind == "f" else -3)
+    scales = {name: random.pick(*factors) for name in ("beta", "alpha") if random.flag()}
     return b.call(op, b.beside([*x.shape[:-1], *columns], x.dtype, broadcast=True), x, other, **scales)
 
 
