@@ -22,17 +22,16 @@ _NARROW_SCALE = {torch.float32: 0.0}
 
 def is_no_rounding(pair: Pair, has_sums: bool) -> bool:
     """Whether the wrong tensor has a pattern that no arithmetic explains, however large its bounds are."""
-    return _saturates(pair) or _is_blank(pair) or (has_sums and _is_scaled(pair, _SUMMED_SCALE))
+    return _saturates(pair) or (has_sums and _is_scaled(pair, _SUMMED_SCALE))
 
 
-def _is_blank(pair: Pair) -> bool:
-    """All zeros, where the result is not small enough to be flushed, or lost in a function's absolute error."""
+def is_blank(pair: Pair) -> bool:
+    """All zeros, where the result is not small enough to be flushed."""
     dtype = pair.expected.dtype
     if not is_inexact(dtype) or pair.got.any():
         return False
-    small = max(torch.finfo(dtype).tiny ** 0.5, 16 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps)
     spans = ((block.wanted.abs(), block.allowance) for block in blocks(pair.got, pair.expected))
-    return any((size > 16 * allowance + small).any() for size, allowance in spans)
+    return any((size > 16 * allowance + torch.finfo(dtype).tiny ** 0.5).any() for size, allowance in spans)
 
 
 def _saturates(pair: Pair) -> bool:

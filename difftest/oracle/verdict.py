@@ -16,7 +16,7 @@ from difftest.oracle.elements import blocks, divergence, passes, same_bits
 from difftest.oracle.error_profile import error_profile
 from difftest.oracle.expected import Distribution, Observation, Reference
 from difftest.oracle.pairs import Pair, pairs
-from difftest.oracle.patterns import is_bfloat, is_no_rounding, is_widespread, looks_rounded
+from difftest.oracle.patterns import is_bfloat, is_blank, is_no_rounding, is_widespread, looks_rounded
 from difftest.oracle.positions import sample_problem
 from difftest.oracle.reference import reference as compute_reference
 from difftest.oracle.scans import any_of
@@ -112,11 +112,10 @@ def _explained(figures: Judgement, seen: Observation, reference: Reference, soun
 
     wrong = failing(sound, range(len(sound)))
     certain = [n for n in wrong if is_no_rounding(sound[n], reference.has_sums)]
-    # A step function of a flushed subnormal is zero, however large the right result is. The analysis follows each
-    # subnormal, be it an input or computed, to the elements that it reaches.
-    if certain:
-        certain = failing(under(Arithmetic.FLUSHING), certain)
-    if certain:
+    certain = certain and failing(under(Arithmetic.FLUSHING), certain)
+    # A step function of a flushed subnormal is zero, and so is a remainder that wraps. Narrow sums are not all zero.
+    blank = [n for n in wrong if is_blank(sound[n])]
+    if certain := certain or (blank and failing(under(Arithmetic.CARELESS), blank)):
         return _described(figures, "mismatch", [sound[n] for n in certain])
     cause = Arithmetic.BFLOAT if all(is_bfloat(sound[n].got) for n in wrong) else Arithmetic.NARROW
     # f16 is too coarse to tell a careless algorithm from a narrow one, and the second is far more common.
