@@ -7,19 +7,31 @@ from torch import Tensor
 
 from difftest.aten.tables import Table
 from difftest.oracle.arithmetic import all_finite
-from difftest.oracle.errors import NOT_FINITE, OPEN
+from difftest.oracle.errors import NOT_FINITE, OPEN, plus
 from difftest.oracle.opaque import perturbed
 from difftest.oracle.operation import Operation, Rule
 
 RULES: Table[Rule] = Table()
-# Their formulas index by rounded coordinates, which would leave every element open.
-RULES("grid_sampler_2d grid_sampler_3d")(perturbed)
+_BILINEAR, _BICUBIC, _BORDER = 0, 2, 1
+# A cubic weight is a polynomial whose terms reach 6 and cancel. This is the error of all of a pixel's, in roundings.
+_CUBIC_WEIGHTS = 32
 
 
 def _nearby(sizes: Tensor, reach: int) -> Tensor:
     """The largest value within `reach` of each pixel."""
     pool = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)[sizes.dim() - 3]
     return pool(sizes, 2 * reach + 1, 1, reach) if sizes.numel() else sizes
+
+
+@RULES("grid_sampler_2d grid_sampler_3d")
+def _sampled(operation: Operation) -> Sequence[Tensor | None]:
+    """Their formulas index by rounded coordinates, which would leave every element open."""
+    (bound,), a = perturbed(operation), operation.arguments
+    if a.interpolation_mode != _BICUBIC or not operation.precision.careless:
+        return [bound]
+    sizes = _nearby(a.input.abs().nan_to_num_(0.0, 0.0), 2)
+    around = operation.op(sizes, a.grid.nan_to_num(0.0), _BILINEAR, a.padding_mode or _BORDER, a.align_corners)
+    return [plus(bound, around.nan_to_num_(0.0) * _CUBIC_WEIGHTS * operation.precision.unit)]
 
 
 @RULES(

@@ -118,15 +118,23 @@ def _structural_zeros(operation: Operation, bounds: list[Tensor]) -> None:
     for bound, result in zip(bounds, operation.results, strict=True):
         if all(map(all_finite, partners.get(result.shape, ()))):
             continue
-        spoilt = ~result.isfinite()
-        if result.shape == a.weight.shape and hasattr(a, "grad_output"):
-            lanes = spoilt.flatten(2).any(2).view(*result.shape[:2], *[1] * (result.dim() - 2))
-        else:
-            lanes = spoilt.transpose(0, 1).flatten(1).any(1).view(1, -1, *[1] * (result.dim() - 2))
+        lanes = _channels_reached(a, result)[(..., *[None] * (result.dim() - 2))]
         # An infinite result comes from a real product, and so cannot be finite.
         bound.masked_fill_(lanes & result.isinf() & (bound < OPEN), NOT_FINITE).masked_fill_(
             lanes & ~result.isinf(), OPEN
         )
+
+
+def _channels_reached(a: Arguments, result: Tensor) -> Tensor:
+    """Over the result's first two dimensions: where a factor that is not finite may meet one of those zeros."""
+    is_backward = hasattr(a, "grad_output")
+    if is_backward and result.shape == a.weight.shape:
+        pair = (a.input, a.grad_output) if a.transposed else (a.grad_output, a.input)
+        rows, columns = (~tensor.isfinite().transpose(0, 1).flatten(1).all(1) for tensor in pair)
+        return (rows.view(a.groups, -1, 1) | columns.view(a.groups, 1, -1)).flatten(0, 1)
+    spoilt = ~a.weight.isfinite().flatten(2).all(2)
+    channels = spoilt.any(1) if is_backward == a.transposed else spoilt.unflatten(0, (a.groups, -1)).any(1).flatten()
+    return channels[None]
 
 
 def _share(tensor: Tensor, result: Tensor) -> float:

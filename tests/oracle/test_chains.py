@@ -215,3 +215,17 @@ def test_a_careless_remainder_may_wrap_for_integers_as_for_floats():
         text = f"x = T([1], {dtype}, values=[1])\nr = aten.remainder.Scalar(x, "
         assert verdict(text + "0.1)", torch.zeros_like) == "imprecise"
         assert verdict(text + "0.3)", torch.zeros_like) == "mismatch"
+
+
+def test_a_nan_weight_that_meets_only_padding_leaves_just_its_channel_open():
+    text = "x = T([1, 2, 1], f32)\nw = T([2, 1, 3], f32, values=[nan, 1, 2, 3, 4, 5])\ng = T([1, 2, 1], f32)\n"
+    text += "r, a, b = aten.convolution_backward.default(g, x, w, None, [1], [1], [1], False, [0], 2, "
+    text += "[True, False, False])"
+    for channel, wanted in [(0, "match"), (1, "mismatch")]:
+        assert verdict(text, lambda r, channel=channel: r.index_fill(1, torch.tensor(channel), torch.nan)) == wanted
+
+
+def test_bicubic_weights_in_bf16_are_imprecise():
+    text = "x = T([1, 1, 2, 2], bf16, values=[1, 0, 3, 4])\ng = T([1, 2, 100, 2], bf16)\n"
+    assert verdict(text + "r = aten.grid_sampler_2d.default(x, g, 2, 0, False)") == "imprecise"
+    assert verdict(text + "r = aten.grid_sampler_2d.default(x, g, 2, 0, False)", lambda r: r.flip(3)) == "mismatch"

@@ -46,6 +46,7 @@ CALLS = [
     "aten.view.dtype(T([2, 4], f32), i64)",
     "aten.view.dtype(T([2, 4], i64), i16)",
     "aten.fill.Tensor(T([2, 3], f64), T([], f32))",
+    "aten.eye.m(2, 33000, dtype=b8)",
     "aten.copy.default(T([2, 3], f64), T([3], i64))",
     "aten.view_as_real.default(T([3], c128))",
     "aten._conj_physical.default(T([3], c128))",
