@@ -57,7 +57,9 @@ def bounded_call(
         bound = ledger.get(model)
         bound = None if bound is None else bound.reshape(real.shape).clone()
         if analysis.rewritten and is_inexact(real.dtype):
-            bound = _reconciled(real, model.reshape(real.shape), bound, limits, not is_elementwise(op))
+            # lerp works from either end, and only one of the two subtracts an infinity from itself.
+            mixes = not is_elementwise(op) or base_name(op) == "lerp"
+            bound = _reconciled(real, model.reshape(real.shape), bound, limits, mixes)
         if sees_nan is not None:
             bound = plus(bound, torch.where(sees_nan, OPEN, 0.0).double())
         bounds.append((real, bound))

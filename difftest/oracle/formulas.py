@@ -75,6 +75,20 @@ def _times_power_of_two(context: Context, op: OpOverload, a: dict[str, Any]) -> 
     return a["self"] * power
 
 
+@FORMULAS("linspace.default")
+def _evenly_spaced(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    """Eager counts from the nearer end. Counting from the start throughout rounds at the size of the whole range."""
+    if not context.precision.careless:
+        return NotImplemented
+    with _disable_current_modes():
+        result = op(**a)
+        if not result.is_floating_point():
+            return NotImplemented
+        precision = context.precision
+        context.ledger.set(result, 2 * precision.roundings[0] * precision.unit * (abs(a["start"]) + abs(a["end"])))
+    return result
+
+
 @FORMULAS("round.decimals")
 def _round(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     scale = 10.0 ** a["decimals"]

@@ -229,3 +229,15 @@ def test_bicubic_weights_in_bf16_are_imprecise():
     text = "x = T([1, 1, 2, 2], bf16, values=[1, 0, 3, 4])\ng = T([1, 2, 100, 2], bf16)\n"
     assert verdict(text + "r = aten.grid_sampler_2d.default(x, g, 2, 0, False)") == "imprecise"
     assert verdict(text + "r = aten.grid_sampler_2d.default(x, g, 2, 0, False)", lambda r: r.flip(3)) == "mismatch"
+
+
+def test_lerp_towards_an_infinity_may_be_infinite_or_nan_but_not_finite():
+    text = "x = T([1], f32, values=[1])\ny = T([1], f32, values=[-inf])\nw = T([1], f32, values=[-1])\n"
+    for value, wanted in [(torch.inf, "match"), (torch.nan, "match"), (1.0, "mismatch")]:
+        assert verdict(text + "r = aten.lerp.Tensor(x, y, w)", lambda r, value=value: r.fill_(value)) == wanted
+
+
+def test_linspace_counted_in_f16_is_imprecise():
+    text = "r = aten.linspace.default(2.0, 0.0, 2049, dtype=f16)"
+    assert verdict(text, lambda _: 2 + torch.arange(2049).half() * torch.tensor(-2 / 2047).half()) == "imprecise"
+    assert verdict(text, lambda result: result.roll(8)) == "mismatch"
