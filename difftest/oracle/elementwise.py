@@ -225,8 +225,9 @@ def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: 
         absolute += 1 / precision.largest  # 1 / (1 + exp(-x)) is 0 once exp overflows
     factor = getattr(operation.arguments, "other", None)
     if name in ("mul", "div") and isinstance(factor, int | float) and factor and math.isfinite(factor):
-        # A factor such as 1 / N can be subnormal, and so keep few digits.
-        relative += min(1.0, precision.smallest * (abs(factor) if name == "div" else 1 / abs(factor)))
+        # A factor such as 1 / N can be subnormal, and so keep few digits. A normal divisor is never lost altogether.
+        underflow = min(precision.smallest, precision.stored_smallest)
+        relative += min(1.0, underflow * abs(factor) if name == "div" else precision.smallest / abs(factor))
     if _ILL_CONDITIONED.search(name):
         # The roundings are those of terms near 1 that cancel.
         absolute += max(16, precision.roundings[2]) * precision.fine_unit

@@ -46,6 +46,7 @@ CALLS = [
     "aten.view.dtype(T([2, 4], f32), i64)",
     "aten.view.dtype(T([2, 4], i64), i16)",
     "aten.fill.Tensor(T([2, 3], f64), T([], f32))",
+    "aten.index_fill.int_Scalar(T([2, 3], f64, stride=(1, 2)), 1, T([1], i64, values=[2]), 7.0)",
     "aten.eye.m(2, 33000, dtype=b8)",
     "aten.copy.default(T([2, 3], f64), T([3], i64))",
     "aten.view_as_real.default(T([3], c128))",
@@ -125,6 +126,8 @@ RANDOM = {
     "aten.native_dropout.default(T([200, 200], f32, values=[1.0]), 0.2, True)": (1, 0.25),
 }
 TESTED_BELOW = ["aten._cudnn_rnn.default", "aten._cudnn_rnn_backward.default", "aten._local_scalar_dense.default"]
+# The call of index_fill above decomposes into this.
+REACHED = ["prims.copy_strided.default"]
 
 
 def one_call(call):
@@ -149,7 +152,7 @@ def test_every_rule_agrees_with_eager_on_an_opinfo_sample(xla, xla_rules):
         if outcome not in ("agreed", "known"):
             failures[op] = f"{outcome}: {detail}"
     assert not failures
-    ours = {call.partition("(")[0] for call in [*CALLS, *RANDOM, *TESTED_BELOW]}
+    ours = {call.partition("(")[0] for call in [*CALLS, *RANDOM, *TESTED_BELOW, *REACHED]}
     assert {str(op) for op in rules} - found.keys() - ours == set()
 
 
