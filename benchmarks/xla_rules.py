@@ -61,14 +61,20 @@ def translated(op: OpOverload) -> bool:
 
 
 def samples(
-    infos: Iterable[Any], wanted: Callable[[OpOverload], bool], dtypes: Sequence[torch.dtype] = DTYPES
+    infos: Iterable[Any],
+    wanted: Callable[[OpOverload], bool],
+    dtypes: Sequence[torch.dtype] = DTYPES,
+    most: int | None = None,
 ) -> dict[str, list[Recorded]]:
-    """Each op's distinct calls: from the OpInfos named after it, or where there are none, from all that call it."""
+    """Each op's distinct calls: from the OpInfos named after it, or where there are none, from all that call it.
+
+    `most` bounds the samples of each OpInfo and dtype.
+    """
     own: dict[str, dict[str, Recorded]] = defaultdict(dict)
     incidental: dict[str, dict[str, Recorded]] = defaultdict(dict)
     for info in infos:
         for dtype in (dtype for dtype in dtypes if dtype in info.supported_dtypes("cpu")):
-            for call in record(info, dtype, 0, wanted):
+            for call in record(info, dtype, 0, wanted, most):
                 named = info.name.rpartition(".")[2] == call.op.overloadpacket.__name__
                 (own if named else incidental)[str(call.op)].setdefault(case_id(call.program), call)
     return {op: list(calls.values()) for op, calls in sorted((incidental | own).items())}

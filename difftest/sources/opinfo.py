@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import functools
+import itertools
 import random
 import re
 import warnings
@@ -106,12 +107,14 @@ def _isolated(seed: int) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def record(info: Any, dtype: torch.dtype, seed: int, wanted: Callable[[OpOverload], bool]) -> list[Recorded]:
+def record(
+    info: Any, dtype: torch.dtype, seed: int, wanted: Callable[[OpOverload], bool], most: int | None = None
+) -> list[Recorded]:
     """The wanted calls that an OpInfo's samples make on the CPU, and those of their backward passes for real floats."""
     backward = dtype.is_floating_point and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     recorder = _Recorder(info, wanted)
     with _isolated(zlib.crc32(f"{seed} {info.full_name} {dtype}".encode())), torch.enable_grad():
-        for sample in info.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False):
+        for sample in itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), most):
             # Some samples fail in eager, as their OpInfo's own skips say. A call that raises is not recorded.
             with contextlib.suppress(RuntimeError, TypeError, ValueError, AssertionError):
                 with recorder:

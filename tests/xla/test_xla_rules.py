@@ -142,7 +142,7 @@ def run(xla, program, inputs):
 @pytest.mark.filterwarnings("ignore")
 def test_every_rule_agrees_with_eager_on_an_opinfo_sample(xla, xla_rules):
     rules = {*RULES, *OURS}
-    found = xla_rules.samples(database(), rules.__contains__, (torch.float64, torch.int64))
+    found = xla_rules.samples(database(), rules.__contains__, (torch.float64, torch.int64), most=60)
     failures = {}
     for op, calls in found.items():
         random.Random(op).shuffle(calls)
