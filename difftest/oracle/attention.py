@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from difftest.oracle.errors import OPEN, plus
+from difftest.oracle.errors import OPEN
 from difftest.oracle.formulas import FORMULAS
 from difftest.oracle.operation import Context
 
@@ -38,10 +38,6 @@ def _scores(a: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return scores + causal if a["is_causal"] else scores, hidden
 
 
-def _widen(context: Context, tensor: Tensor, extra: Tensor) -> None:
-    context.ledger.set(tensor, plus(context.ledger.get(tensor), extra))
-
-
 def _weighted(context: Context, weights: Tensor, values: Tensor) -> Tensor:
     """A product whose computed operand is first rounded to the stored dtype, as a 16-bit matmul needs it."""
     result = weights @ values
@@ -50,12 +46,8 @@ def _weighted(context: Context, weights: Tensor, values: Tensor) -> Tensor:
         walk = torch.minimum(left @ right, _SPREAD * (left.square() @ right.square()).sqrt())
         underflow = left.clamp(max=context.precision.stored_smallest) @ right
         extra = (walk * context.precision.stored_unit + underflow).nan_to_num(OPEN, OPEN)
-        _widen(context, result, torch.where(result.isfinite(), extra, 0.0))
+        context.ledger.widen(result, torch.where(result.isfinite(), extra, 0.0))
     return result
-
-
-def _leave_open(context: Context, tensor: Tensor, where: Tensor) -> None:
-    _widen(context, tensor, torch.where(where, OPEN, 0.0).double().expand(tensor.shape))
 
 
 @FORMULAS("_scaled_dot_product_flash_attention_for_cpu")
@@ -70,13 +62,13 @@ def _attention(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     output, logsumexp = _weighted(context, powers, value) / total, total.log() + shift
     with _disable_current_modes():
         # The total may be that of the rounded weights.
-        _widen(context, logsumexp, torch.where(logsumexp.isfinite() & ~empty, context.precision.stored_unit, 0.0))
+        context.ledger.widen(logsumexp, torch.where(logsumexp.isfinite() & ~empty, context.precision.stored_unit, 0.0))
         # One kernel skips what is hidden, and another adds -inf to it and multiplies it by 0.
         bound = context.ledger.get(scores)
         spoilt = (hidden & (scores.isnan() | (bound is not None and bound == OPEN))).any(-1, keepdim=True)
         unseen = hidden.expand(scores.shape).double() @ (~value.isfinite()).double() > 0
-        _leave_open(context, output, spoilt | unseen)
-        _leave_open(context, logsumexp, spoilt)
+        context.ledger.leave_open(output, spoilt | unseen)
+        context.ledger.leave_open(logsumexp, spoilt)
     return output, logsumexp.squeeze(-1)
 
 
@@ -98,5 +90,5 @@ def _attention_backward(context: Context, op: OpOverload, a: dict[str, Any]) -> 
     )
     with _disable_current_modes():
         for gradient in gradients if hidden.any() else ():
-            _leave_open(context, gradient, ~gradient.isfinite())
+            context.ledger.leave_open(gradient, ~gradient.isfinite())
     return gradients

@@ -10,7 +10,7 @@ from torch import Tensor
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import CHUNK, Index, chunks
 from difftest.oracle.arithmetic import all_finite, compared_as, ulp
-from difftest.oracle.errors import OPEN
+from difftest.oracle.errors import BITS, OPEN
 from difftest.oracle.expected import Expected
 from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_inf, is_nan, not_finite
 
@@ -100,7 +100,7 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     def bits(tensor: Tensor) -> Tensor:
         tensor = tensor.resolve_conj().resolve_neg().to(first.device)
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+        return tensor.view(BITS[tensor.element_size()])
 
     return not any(any_of(bits(first[index]) ^ bits(second[index])) for index in chunks(first.shape))
 

@@ -18,7 +18,8 @@ from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_na
 
 OPEN = math.inf
 NOT_FINITE = 1.0
-_WHOLE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The integers that hold the bits of an element, by its size.
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Ledger:
@@ -47,6 +48,12 @@ class Ledger:
         bounds = (bounds[..., None] if tensor.is_complex() else bounds).expand(view.shape)
         once = tuple(slice(0, 1) if step == 0 else slice(None) for step in view.stride())
         view[once] = bounds[once]
+
+    def widen(self, tensor: Tensor, extra: Tensor) -> None:
+        self.set(tensor, plus(self.get(tensor), extra))
+
+    def leave_open(self, tensor: Tensor, where: Tensor) -> None:
+        self.widen(tensor, torch.where(where, OPEN, 0.0).double().expand(tensor.shape))
 
     def clone(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()
@@ -142,5 +149,5 @@ def unspecified_bits(value: Tensor, dtype: torch.dtype) -> Tensor | None:
     if not value.is_floating_point() or dtype.is_complex:
         return None
     marks = torch.zeros_like(value).masked_fill_(value == 0, -0.0)
-    marks.view(_WHOLE[value.element_size()]).masked_fill_(value.isnan(), -1)
-    return torch.where(marks.view(_WHOLE[dtype.itemsize]) != 0, OPEN, 0.0).double()
+    marks.view(BITS[value.element_size()]).masked_fill_(value.isnan(), -1)
+    return torch.where(marks.view(BITS[dtype.itemsize]) != 0, OPEN, 0.0).double()

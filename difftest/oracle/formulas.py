@@ -12,7 +12,6 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.aten.tables import Table, base_name
-from difftest.oracle.errors import OPEN, plus
 from difftest.oracle.operation import Context
 
 aten = torch.ops.aten
@@ -70,8 +69,7 @@ def _times_power_of_two(context: Context, op: OpOverload, a: dict[str, Any]) -> 
         return NotImplemented
     power = torch.exp2(a["other"].double())
     with _disable_current_modes():
-        overflowed = torch.where(power.isinf() & a["other"].isfinite(), OPEN, 0.0).double()
-        context.ledger.set(power, plus(context.ledger.get(power), overflowed))
+        context.ledger.leave_open(power, power.isinf() & a["other"].isfinite())
     return a["self"] * power
 
 
@@ -103,8 +101,7 @@ def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> An
     if alpha == 0 and product.is_floating_point():
         # BLAS then skips the product, and other kernels multiply its NaN or infinity by 0.
         with _disable_current_modes():
-            spoilt = torch.where(product.isnan(), OPEN, 0.0).double()
-            context.ledger.set(product, plus(context.ledger.get(product), spoilt))
+            context.ledger.leave_open(product, product.isnan())
     # The bias is ignored when beta is 0, even if it holds NaN.
     if beta == 0:
         return product
@@ -115,7 +112,7 @@ def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> An
         steps = 3 * min(left.shape[-1], precision.longest_run) ** 0.5 * precision.sum_unit * abs(beta)
         if result.is_floating_point() or result.is_complex():
             extra = torch.where(result.isfinite(), bias.abs().nan_to_num(0.0, 0.0) * steps, 0.0)
-            context.ledger.set(result, plus(context.ledger.get(result), extra))
+            context.ledger.widen(result, extra)
     return result
 
 
