@@ -12,6 +12,7 @@ from torch import Tensor
 from .errors import ExportError, SessionError, blamed_on
 from .export import input_name
 
+CHANGES_AN_INPUT = "the exported model turns an input"
 _ONNX_TYPES: dict[torch.dtype, int] = {
     torch.float16: TensorProto.FLOAT16,
     torch.bfloat16: TensorProto.BFLOAT16,
@@ -117,7 +118,7 @@ def deliver(results: Sequence[Tensor], written: Sequence[int], inputs: Sequence[
 def _write_back(tensor: Tensor, contents: Tensor) -> None:
     if (contents.shape, contents.dtype) != (tensor.shape, tensor.dtype):
         raise ExportError(
-            f"the exported model turns an input of {tensor.dtype} {list(tensor.shape)}"
+            f"{CHANGES_AN_INPUT} of {tensor.dtype} {list(tensor.shape)}"
             f" into {contents.dtype} {list(contents.shape)}"
         )
     # `copy_` refuses a destination with stride 0, although `fill_` writes to one.

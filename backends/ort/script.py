@@ -16,6 +16,7 @@ from difftest.backend import Program, Unsupported, to_graph
 from difftest.runner.investigation import Blame, Script
 
 from . import arrays
+from .binding import CHANGES_AN_INPUT
 from .blame_exporter import KILLS
 from .errors import ExportError
 from .export import IR_VERSION, OPSET, Exported, export, input_name
@@ -59,7 +60,12 @@ def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: S
         parts += [inspect.getsource(arrays.to_numpy), inspect.getsource(arrays.to_torch)] * has_bf16
         lines = _torch_lines(inputs, complex_outputs, has_bf16, settings)
     # The model's last outputs are the final contents of the inputs that the program writes to.
-    lines += [f"inputs[{position}] = outputs.pop()" for position in reversed(written)]
+    for n in reversed(written):
+        lines += [
+            f"if (outputs[-1].shape, outputs[-1].dtype) != (inputs[{n}].shape, inputs[{n}].dtype):",
+            f'    raise RuntimeError("{CHANGES_AN_INPUT} into another shape or dtype")',
+            f"inputs[{n}] = outputs.pop()",
+        ]
     parts += [inspect.getsource(arrays.run_with_bf16)] * has_bf16
     parts += [
         _function("open_session(model)", _session_lines(settings)),

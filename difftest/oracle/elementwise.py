@@ -47,6 +47,8 @@ _CASTS = {"_to_copy": "self", "copy": "src", "fill": "value"}
 _EMBEDS = _names("slice_scatter select_scatter diagonal_scatter")
 # On integers, the ends of an operand's bound say nothing of what these give between them.
 _SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
+# At 0 these take a value that need not lie between those on either side.
+_TESTS_FOR_ZERO = _names("heaviside pow")
 _SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
 
 
@@ -72,7 +74,7 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tenso
         operation.rerun({key: shifted(operation.operands[key], bounds[key], sign) for key in keys}) for sign in (1, -1)
     )
     probes = [up, down]
-    if operation.results[0].dtype == torch.bool:
+    if operation.results[0].dtype == torch.bool or base_name(operation.op) in _TESTS_FOR_ZERO:
         # A test for zero can flip between the ends.
         values = {key: operation.operands[key] for key in keys if operation.operands[key].dtype != torch.bool}
         probes.append(operation.rerun({key: v.masked_fill(v.abs() <= bounds[key], 0) for key, v in values.items()}))

@@ -24,7 +24,7 @@ from difftest.oracle.calls import bounded_call
 from difftest.oracle.errors import OPEN, Ledger, distance, flushing, open_on_overflow, plus, unspecified_bits
 from difftest.oracle.expected import Expected, Positions, Reference, Statistics, TensorRule, Unordered
 from difftest.oracle.positions import distribution, positions, unsure
-from difftest.oracle.widening import as_recorded, widen
+from difftest.oracle.widening import as_recorded, first_cast, widen
 from difftest.program import Program
 
 # BLAS may multiply an operand by alpha, and not the sum.
@@ -60,6 +60,8 @@ class WidenedRun:
         self._input_storages: list[int] = []
         self._written: set[int] = set()
         self._same_bits: list[list[Tensor]] = []
+        self._numbers: dict[str, Tensor] = {}
+        """Python numbers that were read from a tensor, as tensors that have its bound."""
         self._has_sums = False
 
     def run(self, inputs: Sequence[Tensor], device: torch.device) -> Reference:
@@ -71,7 +73,7 @@ class WidenedRun:
         self._input_storages = [tensor.untyped_storage().data_ptr() for tensor in wide]
         with _f64_by_default(device):
             names = execute(self._program, wide, device, self._call)
-            leaves = flatten([names[name] for name in self._program.outputs])
+            leaves = flatten([self._numbers.get(name, names[name]) for name in self._program.outputs])
             outputs = [torch.as_tensor(leaf, device=device) for leaf in leaves if leaf is not None]
         changed = {n: view for n, view in enumerate(views) if self._input_storages[n] in self._written and view.numel()}
         return Reference(
@@ -101,6 +103,9 @@ class WidenedRun:
         if str(op) == "aten.view.dtype":
             return self._reinterpreted(*args, **kwargs)
         declared = [getattr(meta, "dtype", None) for meta in flatten(self._shapes.steps[index].result)] or [None]
+        cast = first_cast(op, (args, kwargs))
+        if cast is not None and cast != self._dtype(args[0]):
+            args = [self._cast(args[0], cast), *args[1:]]
         (args, kwargs), alternative = widen(op, (args, kwargs), self._dtype, declared[0])
         if only_relabels(op):
             return op(*args, **kwargs)
@@ -114,6 +119,10 @@ class WidenedRun:
         result, bounds = bounded_call(analysis, op, args, kwargs)
         if chosen is not None:
             result.copy_(chosen)
+        if isinstance(result, float) and base_name(op) in ("_local_scalar_dense", "item"):
+            number = self._numbers[self._program.calls[index].names[0]] = args[0].reshape(()).clone()
+            bound = analysis.operand_bound(args[0])
+            self._ledger.set(number, None if bound is None else bound.reshape(()))
         self._has_sums |= analysis.has_sums
         self._written |= {tensor.untyped_storage().data_ptr() for tensor in written_tensors(op, arguments)}
         self._note_dtypes(self._program.calls[index].names, flatten(result), declared, narrowest)
@@ -124,6 +133,15 @@ class WidenedRun:
             self._ledger.set(tensor, _after_storing(tensor, bound, self._dtype(tensor)))
         self._open_other_dtypes(written_tensors(op, arguments))
         self._note_latitude(index, analysis, op, arguments, tensors_in(result))
+        return result
+
+    def _cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        analysis = Analysis(self._ledger, precision(self._arithmetic, self._narrowest([dtype], [tensor])), [])
+        result: Tensor = analysis.apply(torch.ops.aten._to_copy.default, [tensor], {"dtype": widened(dtype)})
+        self._stored_as[result.untyped_storage()] = dtype
+        if is_inexact(dtype):
+            bound = _after_storing(result, self._ledger.get(result), dtype)
+            self._ledger.set(result, open_on_overflow(result, bound, torch.finfo(dtype).max))
         return result
 
     def _narrowest(self, results: list[torch.dtype | None], operands: list[Tensor]) -> torch.dtype:

@@ -23,6 +23,12 @@ Call = tuple[list[Any], dict[str, Any]]
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # These round nothing, but choose by the dtype: the next number, or the pixel at a coordinate.
 _CHOOSES_BY_DTYPE = ("nextafter", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
+_CASTS_FIRST = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod")
+
+
+def first_cast(op: OpOverload, call: Call) -> torch.dtype | None:
+    """The dtype to which a reduction or scan converts its operand before it starts."""
+    return call[1].get("dtype") if base_name(op) in _CASTS_FIRST and call[0] else None
 
 
 def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> tuple[Call, Tensor | None]:

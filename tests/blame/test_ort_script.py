@@ -18,6 +18,7 @@ from difftest.program import parse_program
 from difftest.runner.investigation import Blame
 from difftest_backends.ort import OnnxRuntime
 from difftest_backends.ort.caches import reused_tables
+from difftest_backends.ort.export import input_name
 from difftest_backends.ort.rules import RULES
 from difftest_backends.ort.script import script
 from difftest_backends.ort.session import configure
@@ -117,3 +118,14 @@ def test_a_cuda_script_refuses_to_run_on_the_cpu():
     run = loaded(script(program, draw(program), KERNEL, settings))["run"]
     with pytest.raises(SystemExit, match="2"):
         run([np.float32([1, math.pi])])
+
+
+def test_a_model_that_changes_the_dtype_of_a_written_input_raises_in_the_script():
+    part, _, (x,) = written_for("x = T([2], f32); r = aten.neg_.default(x); return r", KERNEL)
+    names = loaded(part)
+    names["MODEL"] = """<ir_version: 10, opset_import: ["" : 20]> wrong (float[2] input0) => (float[2] r, double[2] w) {
+        r = Neg(input0)
+        w = Cast<to = 11>(r)
+    }""".replace("input0", input_name(0))
+    with pytest.raises(RuntimeError, match="turns an input into another shape or dtype"):
+        names["run"]([as_array(x)])

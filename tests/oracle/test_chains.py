@@ -241,3 +241,31 @@ def test_linspace_counted_in_f16_is_imprecise():
     text = "r = aten.linspace.default(2.0, 0.0, 2049, dtype=f16)"
     assert verdict(text, lambda _: 2 + torch.arange(2049).half() * torch.tensor(-2 / 2047).half()) == "imprecise"
     assert verdict(text, lambda result: result.roll(8)) == "mismatch"
+
+
+def test_a_sum_or_scan_converts_its_operand_to_its_dtype_first():
+    scan = "x = T([3], i64, values=[5, 100000, -100000])\nr = aten.cumsum.default(x, 0, dtype=f16)"
+    assert verdict(scan) == "match"
+    assert verdict(scan, lambda result: result + 1) == "mismatch"
+    total = "x = T([2], f32, values=[1.001, -1])\nr = aten.sum.default(x, dtype=bf16)"
+    assert verdict(total) == "match"
+    assert verdict(total, lambda result: result + 0.5) == "mismatch"
+
+
+def test_a_step_may_take_its_value_at_zero_for_a_subnormal_that_was_copied():
+    text = "x = T([1], f32, values=[{}])\ny = T([1], f32, values=[7])\nc = aten.clone.default(x)\n"
+    text += "r = aten.heaviside.default(c, y)"
+    assert verdict(text.format(1e-40), lambda result: result.fill_(7)) == "imprecise"
+    assert verdict(text.format(1e-30), lambda result: result.fill_(7)) == "mismatch"
+
+
+def test_a_number_has_the_bound_of_the_tensor_that_it_was_read_from():
+    def read(text, change=lambda number: number):
+        return verdict(text, lambda number: torch.tensor(change(number), dtype=torch.float64))
+
+    rounded = "x = T([], f16, values=[1])\ny = aten.div.Tensor(x, 3)\nr = aten._local_scalar_dense.default(y)"
+    assert read(rounded) == "match"
+    assert read(rounded, lambda number: number + 0.05) == "mismatch"
+    given = "x = T([], f32, values=[{}])\nr = aten._local_scalar_dense.default(x)"
+    assert read(given.format(1e-40), lambda _: 0.0) == "imprecise"
+    assert read(given.format(1e-30), lambda _: 0.0) == "mismatch"
