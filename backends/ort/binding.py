@@ -118,8 +118,7 @@ def deliver(results: Sequence[Tensor], written: Sequence[int], inputs: Sequence[
 def _write_back(tensor: Tensor, contents: Tensor) -> None:
     if (contents.shape, contents.dtype) != (tensor.shape, tensor.dtype):
         raise ExportError(
-            f"{CHANGES_AN_INPUT} of {tensor.dtype} {list(tensor.shape)}"
-            f" into {contents.dtype} {list(contents.shape)}"
+            f"{CHANGES_AN_INPUT} of {tensor.dtype} {list(tensor.shape)} into {contents.dtype} {list(contents.shape)}"
         )
     # `copy_` refuses a destination with stride 0, although `fill_` writes to one.
     once = tuple(slice(None) if step else slice(1) for step in tensor.stride())

@@ -20,7 +20,7 @@ from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import base_name, functional
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import storage_of
-from difftest.oracle import attention, distances, elementwise, experts, interpolation, opaque, sums  # noqa: F401 (formulas)
+from difftest.oracle import attention, distances, elementwise, experts, interpolation, opaque, overwrites, sums  # noqa: F401 (formulas)
 from difftest.oracle.arithmetic import Precision
 from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plus
 from difftest.oracle.formulas import FORMULAS
@@ -39,7 +39,8 @@ def only_relabels(op: OpOverload) -> bool:
 
 
 def _rule(op: OpOverload) -> Rule | None:
-    return sums.RULES.get(op) or interpolation.RULES.get(op) or experts.RULES.get(op) or elementwise.rule_for(op)
+    tables = (sums.RULES, interpolation.RULES, experts.RULES, overwrites.RULES)
+    return next(filter(None, (table.get(op) for table in tables)), None) or elementwise.rule_for(op)
 
 
 class Analysis(TorchDispatchMode):
@@ -87,7 +88,7 @@ class Analysis(TorchDispatchMode):
             self.ledger.set(targets[0], self.ledger.get(result))
             return targets[0]
         formula, rule = FORMULAS.get(op), _rule(op)
-        self.has_sums |= (sums.RULES.get(op) or interpolation.RULES.get(op)) is not None
+        self.has_sums |= bool(sums.RULES.get(op) or interpolation.RULES.get(op) or arguments.get("accumulate"))
         if formula is not None:
             with self._inside():
                 result = formula(self, op, arguments)
@@ -130,10 +131,12 @@ class Analysis(TorchDispatchMode):
         operation = Operation(op, args, kwargs, self, targets)
         results = operation.results
         unsure_index = any(name in _INDEX_ARGUMENTS for name, _ in operation.bounds)
+        tensors = [*results, *operation.operands.values()]
+        is_exact = not operation.bounds and not any(is_inexact(tensor.dtype) for tensor in tensors)
         bounds: Sequence[Tensor | float | None]
         if unsure_index:
             bounds = [OPEN] * len(results)
-        elif not operation.bounds and not any(is_inexact(t.dtype) for t in [*results, *operation.operands.values()]):
+        elif is_exact and not overwrites.RULES.get(op):
             bounds = sums.integer_overflow(operation)
         else:
             bounds = rule(operation)

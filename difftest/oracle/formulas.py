@@ -50,14 +50,16 @@ def _remainder(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
 
 @FORMULAS("addcmul addcdiv")
 def _scaled_product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
-    """Eager scales the first factor on the CPU, and the product on CUDA. Either may overflow or underflow."""
+    """Eager scales the first factor on the CPU, and the product on CUDA. Any order may overflow or underflow."""
     if not any(a[name].is_floating_point() for name in ("self", "tensor1", "tensor2")):
         return NotImplemented
     combine = torch.mul if base_name(op) == "addcmul" else torch.div
     early = a["self"] + combine(a["tensor1"] * a["value"], a["tensor2"])
-    late = a["self"] + combine(a["tensor1"], a["tensor2"]) * a["value"]
+    orders = [early, a["self"] + combine(a["tensor1"], a["tensor2"]) * a["value"]]
+    if context.precision.careless and a["value"] != 1:
+        orders.append(a["self"] + a["tensor1"] * combine(torch.full_like(early, a["value"]), a["tensor2"]))
     with _disable_current_modes():
-        bounds = [bound for bound in map(context.ledger.get, (early, late)) if bound is not None]
+        bounds = [bound for bound in map(context.ledger.get, orders) if bound is not None]
         context.ledger.set(early, torch.stack(bounds).amax(0) if bounds else None)
     return early
 

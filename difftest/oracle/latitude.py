@@ -60,7 +60,13 @@ ATOMICS = Latitude(
     "atomics",
     "",
     "Atomic additions land in any order, so scatter_add, index_add and some backward kernels vary from run to run.",
-    "The allowance of a sum holds for every order of its terms. Indices of plain writes are drawn without repeats.",
+    "The allowance of a sum holds for every order of its terms.",
+)
+TWO_WRITES = Latitude(
+    "two-writes",
+    "",
+    "If the indices of index_put, index_copy or scatter name one place twice, either value may end there.",
+    "Indices are drawn without repeats where there are enough. A place that different values may reach is open.",
 )
 SIGNED_ZERO = Latitude(
     "signed-zero",
@@ -102,6 +108,7 @@ RULES = (
     NOT_UNIQUE,
     STATISTICS,
     ATOMICS,
+    TWO_WRITES,
     SIGNED_ZERO,
     UNDEFINED,
     ZERO_TIMES_INFINITY,

@@ -166,7 +166,7 @@ RULES("_adaptive_avg_pool2d _adaptive_avg_pool3d")(_Sum(_adaptive_window, averag
 RULES("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")(
     _Sum(lambda a, r: 8 * (1 + _share(a.grad_output, r)))
 )
-_counted = RULES(
+counted = RULES(
     "cumsum index_add scatter_add col2im unfold_backward "
     "max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward "
     "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
@@ -175,15 +175,10 @@ _counted = RULES(
 )(_Sum())
 
 
-@RULES("index_put _unsafe_index_put")
-def _index_put(operation: Operation) -> Sequence[Tensor | None]:
-    return _counted(operation) if operation.arguments.accumulate else elementwise.moved(operation)
-
-
 @RULES("embedding_dense_backward")
 def _embedding_backward(operation: Operation) -> Sequence[Tensor | None]:
     if not operation.arguments.scale_grad_by_freq:
-        return _counted(operation)
+        return counted(operation)
     return _Sum(lambda a, _: a.indices.flatten().bincount(minlength=a.num_weights)[:, None], averages=True)(operation)
 
 
@@ -194,7 +189,7 @@ def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
         longest = torch.diff(a.offsets, append=a.offsets.new_tensor([len(a.indices)])).max() if len(a.offsets) else 1
         return _Sum(lambda *_: int(longest), averages=True)(operation)
     if a.mode != 2:
-        return _counted(operation)
+        return counted(operation)
     first, *others = elementwise.moved(operation)
     if a.weight.isnan().any():
         has_nan = operation.rerun({("weight", 0): a.weight.isnan().double()})[0] > 0

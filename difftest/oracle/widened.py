@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
-from difftest.aten import bind, execute, flatten
+from difftest.aten import bind, execute, flatten, resolve
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import base_name
@@ -29,6 +29,8 @@ from difftest.program import Program
 
 # BLAS may multiply an operand by alpha, and not the sum.
 _SCALED_PRODUCTS = ("addmm", "addmv", "addbmm", "baddbmm")
+# These overflow even in the reference, and a compiler that cancels them against a later logarithm does not.
+_EXPONENTIALS = ("exp", "exp2", "expm1")
 _STATISTICS = (
     *latitude.STATISTICS.ops.split(),
     *("var", "std", "var_mean", "std_mean", "_softmax", "_log_softmax", "_safe_softmax", "_fused_rms_norm"),
@@ -115,6 +117,7 @@ class WidenedRun:
         limits = self._limits(op, narrowest)
         self._allow_overflow(op, operands, arguments.get("alpha"), limits, narrowest)
         analysis = Analysis(self._ledger, limits, [each for each in self._input_storages if each not in self._written])
+        may_cancel = args[0].isfinite() if base_name(op) in _EXPONENTIALS and self._is_read_later(index) else None
         chosen = as_recorded(op, (args, kwargs), self._dtype)
         result, bounds = bounded_call(analysis, op, args, kwargs)
         if chosen is not None:
@@ -131,6 +134,8 @@ class WidenedRun:
                 bound = plus(bound, distance(alternative, tensor))
             bound = plus(bound, flushing(tensor, limits.flush_below))
             self._ledger.set(tensor, _after_storing(tensor, bound, self._dtype(tensor)))
+        if may_cancel is not None:
+            self._ledger.leave_open(result, may_cancel & result.isinf())
         self._open_other_dtypes(written_tensors(op, arguments))
         self._note_latitude(index, analysis, op, arguments, tensors_in(result))
         return result
@@ -143,6 +148,12 @@ class WidenedRun:
             bound = _after_storing(result, self._ledger.get(result), dtype)
             self._ledger.set(result, open_on_overflow(result, bound, torch.finfo(dtype).max))
         return result
+
+    def _is_read_later(self, index: int) -> bool:
+        call, *rest = self._program.calls[index:]
+        later = {name for each in rest for name in each.uses}
+        # What is written in place can be read under the name of any view.
+        return bool(later if resolve(call.op)._schema.is_mutable else later & set(call.names))
 
     def _narrowest(self, results: list[torch.dtype | None], operands: list[Tensor]) -> torch.dtype:
         """The floating dtype that sets the call's precision. As in type promotion, 0-d operands count last."""
@@ -231,8 +242,7 @@ class WidenedRun:
             self._rules.append((indices, indices._version, found))
             if not found.ordered:
                 self._rules.append((results[0], results[0]._version, Unordered(found.dim)))
-            later = {name for call in self._program.calls[index + 1 :] for name in call.uses}
-            if later & set(self._program.calls[index].names):
+            if self._is_read_later(index):
                 self._ledger.set(indices, unsure(found, indices))
                 if not found.ordered:
                     self._ledger.set(results[0], OPEN)

@@ -269,3 +269,28 @@ def test_a_number_has_the_bound_of_the_tensor_that_it_was_read_from():
     given = "x = T([], f32, values=[{}])\nr = aten._local_scalar_dense.default(x)"
     assert read(given.format(1e-40), lambda _: 0.0) == "imprecise"
     assert read(given.format(1e-30), lambda _: 0.0) == "mismatch"
+
+
+@pytest.mark.parametrize("dtype", ["f32", "i64"])
+@pytest.mark.parametrize(
+    "call", ["index_put.default(x, [i], y)", "index_copy.default(x, 0, i, y)", "scatter_.src(x, 0, i, y)"]
+)
+def test_only_a_place_that_is_written_twice_may_hold_either_value(call, dtype):
+    text = f"x = T([3], {dtype}, values=[0])\ni = T([3], i64, values=[0, 0, 1])\n"
+    text += f"y = T([3], {dtype}, values=[4, 5, 6])\nr = aten.{call}"
+    for values, wanted in [([4, 6, 0], "match"), ([5, 6, 0], "match"), ([5, 4, 0], "mismatch")]:
+        assert verdict(text, lambda result, values=values: result.copy_(torch.tensor(values))) == wanted
+
+
+def test_a_logarithm_may_cancel_an_exponential_that_overflows_even_in_f64():
+    text = "x = T([1], f32, values=[{}])\ny = aten.exp.default(x)\nr = aten.log.default(y)"
+    assert verdict(text.format(1000), lambda result: result.fill_(1000)) == "match"
+    assert verdict(text.format("inf"), lambda result: result.fill_(1000)) == "mismatch"
+    assert verdict("x = T([1], f32, values=[1000])\nr = aten.exp.default(x)", torch.ones_like) == "mismatch"
+
+
+def test_dividing_the_factor_of_addcdiv_first_may_overflow():
+    text = "x = T([1], f32, values=[1])\ny = T([1], f32, values=[{}])\nr = aten.addcdiv.default(x, z, y, value=7)"
+    text = "z = T([1], f32, values=[0.01])\n" + text
+    assert verdict(text.format(1.5e-38), lambda result: result.fill_(torch.inf)) == "imprecise"
+    assert verdict(text.format(1e-30), lambda result: result.fill_(torch.inf)) == "mismatch"

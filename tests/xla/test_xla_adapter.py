@@ -67,6 +67,9 @@ PROGRAMS = {
     ),
     "no inputs": "i = aten.arange.default(8, dtype=i64); r = aten.mul.Tensor(i, 1900000000); return r",
     "bf16": "x = T([2, 3], bf16, stride=(1, 2)); r = aten.neg_.default(x); return r",
+    "a 0-d operand that wraps": (
+        "x = T([2], u8, values=[0, 1]); y = T([], i16, values=[256]); r = aten.logical_or.default(x, y); return r"
+    ),
     "empty": "x = T([0, 3], f16); r = aten.relu_.default(x); return r",
 }
 

@@ -115,19 +115,20 @@ _INSPECTING: dict[str, Callable[..., Any]] = {
     "complex": lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),
     "isinf": jnp.isinf,
     "isnan": jnp.isnan,
-    "logical_and": lambda x, y: (x != 0) & (y != 0),
     "logical_not": lambda x: x == 0,
-    "logical_or": lambda x, y: (x != 0) | (y != 0),
-    "logical_xor": lambda x, y: (x != 0) ^ (y != 0),
     "signbit": jnp.signbit,
 }
+# The arguments are first converted to their common dtype, in which a wider 0-d one may wrap to 0.
 _COMPARING: dict[str, Callable[..., Any]] = {
-    "eq": jnp.equal,
-    "ne": jnp.not_equal,
-    "lt": jnp.less,
-    "le": jnp.less_equal,
-    "gt": jnp.greater,
-    "ge": jnp.greater_equal,
+    "eq.Tensor eq.Scalar": jnp.equal,
+    "ne.Tensor ne.Scalar": jnp.not_equal,
+    "lt.Tensor lt.Scalar": jnp.less,
+    "le.Tensor le.Scalar": jnp.less_equal,
+    "gt.Tensor gt.Scalar": jnp.greater,
+    "ge.Tensor ge.Scalar": jnp.greater_equal,
+    "logical_and": lambda x, y: (x != 0) & (y != 0),
+    "logical_or": lambda x, y: (x != 0) | (y != 0),
+    "logical_xor": lambda x, y: (x != 0) ^ (y != 0),
 }
 
 for _names, _function in _PROMOTING.items():
@@ -135,9 +136,7 @@ for _names, _function in _PROMOTING.items():
 for _names, _function in _INSPECTING.items():
     lowers(_names)(lambda site, *args, function=_function: function(*map(wide, args)))
 for _names, _function in _COMPARING.items():
-    lowers(f"{_names}.Tensor {_names}.Scalar")(
-        lambda site, *args, function=_function: function(*(cast(arg, site.common_dtype()) for arg in args))
-    )
+    lowers(_names)(lambda site, *args, function=_function: function(*(cast(arg, site.common_dtype()) for arg in args)))
 
 
 def _factor(site: Site, value: Operand) -> Array:
