@@ -5,6 +5,7 @@ from pathlib import Path
 
 from difftest.cli.selection import Chosen
 from difftest.cli.sweep import Sweep
+from difftest.cli.terminal import complain
 from difftest.errors import UsageError
 from difftest.fuzz.campaign import LAG, Campaign, Wishes
 from difftest.program import Program
@@ -36,7 +37,7 @@ def fuzz(sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, ow
     stored = sweep.begin(f"Fuzzing from {len(seeds):,} seeds", chosen, (), {"fuzz": {"ops": list(ops)}})
     sequence = f"{pool.settings.seed} {chosen.shard}" if chosen.shard else pool.settings.seed
     wishes = Wishes(sequence, [case.program for case in seeds], ops, own_seeds)
-    campaign = Campaign(wishes, generator, pool.nursery.scratch / "generating.prog", len(sweep.slots))
+    campaign = Campaign(wishes, generator, pool.nursery.scratch / "generating.prog", len(sweep.slots), complain)
     unfinished = campaign.resume(stored.cases, stored.results)
 
     def programs() -> Iterator[tuple[str, Program]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from difftest.errors import UsageError
 from difftest.fuzz.steering import Steering
 from difftest.program import Program, case_id, format_row, parse_program
-from difftest.runner.messages import WorkerLost
+from difftest.runner.messages import InternalFault, WorkerLost
 from difftest.runner.processes import Worker
 from difftest.sources import Case
 from difftest.store import FINDINGS, CaseRecord, Result
@@ -31,9 +31,12 @@ class Wishes:
 
 
 class Campaign:
-    def __init__(self, wishes: Wishes, generator: Worker, scratch: Path, slots: int) -> None:
+    def __init__(
+        self, wishes: Wishes, generator: Worker, scratch: Path, slots: int, warn: Callable[[str], None]
+    ) -> None:
         """`slots` is how many results a program gets."""
-        self._wishes, self._slots = wishes, slots
+        self._wishes, self._slots, self._warn = wishes, slots, warn
+        self._faults: set[str] = set()
         self._generator, self._scratch = generator, scratch
         self._steering = Steering()
         self._order: list[tuple[str, Program]] = []
@@ -93,4 +96,10 @@ class Campaign:
             program: Program | None = self._generator.call("invoke", "difftest.fuzz.generate", "generate", *args)
         except WorkerLost:
             return parse_program(self._scratch.read_text()) if self._scratch.exists() else None
+        except InternalFault as fault:
+            # Stopping would also stop every resumed run, since it would come to the same key.
+            if str(fault) not in self._faults:
+                self._faults.add(str(fault))
+                self._warn(f"{fault}\nThat fault of difftest cost one program, and fuzzing goes on. Please report it.")
+            return None
         return program

@@ -16,6 +16,7 @@ from difftest.inputs.editing import recorded
 from difftest.inputs.shape_rules import SIZE_ARGUMENTS, shape_rules
 from difftest.inputs.tensors import restride
 from difftest.program import Program, Ref, TensorSpec
+from difftest.program.literals import MAX_TENSOR_BYTES
 
 AxisKey = tuple[str, int]
 _UNCHECKED = ("_backward", "_attention", "as_strided", "_reshape_alias")
@@ -72,6 +73,8 @@ class Resizer:
             for name, shape in new_shapes.items():
                 if name in old_specs and name not in specs:
                     specs[name] = restride(old_specs[name], shape)
+                    if not known and specs[name].nbytes > MAX_TENSOR_BYTES:
+                        return None
                     shapes.names[name] = meta_tensor(specs[name])
             if not known and any(tuple(shapes.names[n].shape) != tuple(new_shapes[n]) for n in _unchecked(step)):
                 return None

@@ -48,7 +48,7 @@ _EMBEDS = _names("slice_scatter select_scatter diagonal_scatter")
 # On integers, the ends of an operand's bound say nothing of what these give between them.
 _SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
 # At 0 these take a value that need not lie between those on either side.
-_TESTS_FOR_ZERO = _names("heaviside pow")
+_TESTS_FOR_ZERO = _names("heaviside pow atan2")
 _SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
 
 
@@ -77,7 +77,9 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tenso
     if operation.results[0].dtype == torch.bool or base_name(operation.op) in _TESTS_FOR_ZERO:
         # A test for zero can flip between the ends.
         values = {key: operation.operands[key] for key in keys if operation.operands[key].dtype != torch.bool}
-        probes.append(operation.rerun({key: v.masked_fill(v.abs() <= bounds[key], 0) for key, v in values.items()}))
+        for zero in (0.0, -0.0) if base_name(operation.op) in _SEES_SIGN_OF_ZERO else (0,):
+            at_zero = {key: value.masked_fill(value.abs() <= bounds[key], zero) for key, value in values.items()}
+            probes.append(operation.rerun(at_zero))
     movements = [
         functools.reduce(torch.maximum, [distance(probe[position], result) for probe in probes])
         for position, result in enumerate(operation.results)

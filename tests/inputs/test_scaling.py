@@ -83,3 +83,9 @@ def test_a_thin_slice_of_a_huge_tensor_keeps_its_shape_and_narrower_gaps():
     assert (spec.shape, spec.stride) == ((1024, 192), (768, 1))
     assert "narrower gaps in x0" in prepared.ran_as()
     assert prepare(program, "cpu", budget=None).program.inputs == program.inputs
+
+
+def test_a_size_past_the_limit_of_a_tensor_is_refused():
+    resizer = Resizer(parse_program("x = T([8, 8, 8, 8], f32)\nr = aten.relu.default(x)\nreturn r"))
+    assert resizer.resize(dict.fromkeys(resizer.axes, 65)) is not None
+    assert resizer.resize(dict.fromkeys(resizer.axes, 65537)) is None

@@ -294,3 +294,11 @@ def test_dividing_the_factor_of_addcdiv_first_may_overflow():
     text = "z = T([1], f32, values=[0.01])\n" + text
     assert verdict(text.format(1.5e-38), lambda result: result.fill_(torch.inf)) == "imprecise"
     assert verdict(text.format(1e-30), lambda result: result.fill_(torch.inf)) == "mismatch"
+
+
+def test_the_angle_of_a_sum_that_may_be_zero_may_be_that_of_either_zero():
+    text = "a = T([1], f32, values=[{}])\nx = T([1], f32, values=[-0.0])\ny = aten.add.Tensor(a, a)\n"
+    text += "r = aten.atan2.default(y, x)"
+    for angle in (torch.pi, -torch.pi):
+        assert verdict(text.format(1e-40), lambda result, angle=angle: result.fill_(angle)) == "imprecise"
+        assert verdict(text.format(1e-30), lambda result, angle=angle: result.fill_(angle)) == "mismatch"
