@@ -1,5 +1,6 @@
 """A program run in f64 on the same bits, with a bound beside every value."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -108,7 +109,7 @@ class WidenedRun:
         cast = first_cast(op, (args, kwargs))
         if cast is not None and cast != self._dtype(args[0]):
             args = [self._cast(args[0], cast), *args[1:]]
-        (args, kwargs), alternative = widen(op, (args, kwargs), self._dtype, declared[0])
+        (args, kwargs), alternatives = widen(op, (args, kwargs), self._dtype, declared[0])
         if only_relabels(op):
             return op(*args, **kwargs)
         arguments = bind(op, args, kwargs)
@@ -130,8 +131,8 @@ class WidenedRun:
         self._written |= {tensor.untyped_storage().data_ptr() for tensor in written_tensors(op, arguments)}
         self._note_dtypes(self._program.calls[index].names, flatten(result), declared, narrowest)
         for tensor, bound in bounds:
-            if alternative is not None:
-                bound = plus(bound, distance(alternative, tensor))
+            if alternatives:
+                bound = plus(bound, functools.reduce(torch.maximum, (distance(each, tensor) for each in alternatives)))
             bound = plus(bound, flushing(tensor, limits.flush_below))
             self._ledger.set(tensor, _after_storing(tensor, bound, self._dtype(tensor)))
         if may_cancel is not None:

@@ -31,20 +31,22 @@ def first_cast(op: OpOverload, call: Call) -> torch.dtype | None:
     return call[1].get("dtype") if base_name(op) in _CASTS_FIRST and call[0] else None
 
 
-def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> tuple[Call, Tensor | None]:
-    """The arguments for the reference, and another result that is as right as theirs, if there is one."""
+def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> tuple[Call, list[Tensor]]:
+    """The arguments for the reference, and other results that are as right as theirs."""
     call = tree_map(lambda value: widened(value) if isinstance(value, torch.dtype) else value, call)
     name, arguments = base_name(op), bind(op, *call)
     if pinned := _pinned(name, arguments, dtype_of):
         call = list((arguments | pinned).values()), {}
-    rounded = _in_common_dtype(name, call, dtype_of, result) if is_elementwise(op) else None
-    if rounded is None:
-        return call, None
+    common = _common_dtype(call, dtype_of, result) if is_elementwise(op) else None
+    if common is None or not common.is_floating_point or (rounded := _rounded(name, call, dtype_of, common)) is None:
+        return call, []
     # Comparing with a number must round it, or eq(x, 0.1) would never hold. Elsewhere a kernel may skip the cast.
     if name in _COMPARISONS and len(operands := tensors_in(call[0])) == 1 and is_inexact(operands[0].dtype):
-        return rounded, None
-    args, kwargs = tree_map(lambda value: value.clone() if isinstance(value, Tensor) else value, rounded)
-    return call, op(*args, **kwargs)
+        return rounded, []
+    # A kernel that computes 16-bit calls in f32 may convert straight to that.
+    halfway = _rounded(name, call, dtype_of, torch.float32) if common.itemsize < 4 else None
+    copies = tree_map(lambda v: v.clone() if isinstance(v, Tensor) else v, list(filter(None, (rounded, halfway))))
+    return call, [op(*args, **kwargs) for args, kwargs in copies]
 
 
 def as_recorded(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor | None:
@@ -73,21 +75,24 @@ def _pinned(name: str, a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
     return {}
 
 
-def _in_common_dtype(name: str, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> Call | None:
-    """The arguments rounded to the dtype in which an elementwise call computes, if that changes any."""
+def _common_dtype(call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> torch.dtype:
+    """The dtype in which an elementwise call computes."""
     numbers = [value for value in call[0] if isinstance(value, Tensor | int | float)]
     stand_ins = [torch.empty([1] * min(v.dim(), 1), dtype=dtype_of(v)) if isinstance(v, Tensor) else v for v in numbers]
     common = elementwise_dtypes(*stand_ins, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
     if not any(is_inexact(tensor.dtype) for tensor in tensors_in(numbers)):
         # Integers become the default dtype, which is f64 only while the reference runs.
-        common = torch.float32 if common.is_floating_point or (result and result.is_floating_point) else common
-    if not common.is_floating_point:
-        return None
+        return torch.float32 if common.is_floating_point or (result and result.is_floating_point) else common
+    return common
+
+
+def _rounded(name: str, call: Call, dtype_of: DTypeOf, common: torch.dtype) -> Call | None:
+    """The arguments rounded to `common`, if that changes any."""
     changed = False
 
     def rounded(value: Any) -> Any:
         nonlocal changed
-        if isinstance(value, Tensor) and value.dtype != torch.bool and dtype_of(value) != common:
+        if isinstance(value, Tensor) and value.dtype != torch.bool and not _holds(common, dtype_of(value)):
             narrow = value.to(common).double()
             if not torch.equal(narrow, value.double()):
                 changed, value = True, narrow
@@ -102,3 +107,7 @@ def _in_common_dtype(name: str, call: Call, dtype_of: DTypeOf, result: torch.dty
 
     values: Call = tree_map(rounded, call)
     return values if changed else None
+
+
+def _holds(wide: torch.dtype, dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and torch.promote_types(dtype, wide) == wide

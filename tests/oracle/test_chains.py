@@ -302,3 +302,10 @@ def test_the_angle_of_a_sum_that_may_be_zero_may_be_that_of_either_zero():
     for angle in (torch.pi, -torch.pi):
         assert verdict(text.format(1e-40), lambda result, angle=angle: result.fill_(angle)) == "imprecise"
         assert verdict(text.format(1e-30), lambda result, angle=angle: result.fill_(angle)) == "mismatch"
+
+
+def test_an_integer_may_be_converted_to_f32_for_a_call_in_bf16():
+    text = "x = T([1], i64, values=[1073742881])\ny = T([1], bf16, values=[46])\nr = aten.fmod.Tensor(x, y)"
+    # The exact remainder, those of the integer in bf16 and in f32, and that of none.
+    for value, wanted in [(25, "match"), (26, "match"), (38, "match"), (2, "mismatch")]:
+        assert verdict(text, lambda result, value=value: result.fill_(value)) == wanted
