@@ -98,7 +98,8 @@ def _round(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
 @FORMULAS("addmm baddbmm addmv")
 def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     bias, left, right, beta, alpha = a.values()
-    product = {"addmm": aten.mm, "baddbmm": aten.bmm, "addmv": aten.mv}[base_name(op)](left, right)
+    multiply = {"addmm": aten.mm, "baddbmm": aten.bmm, "addmv": aten.mv}[base_name(op)]
+    product = multiply(left, right)
     product = product if alpha == 1 else product * alpha
     if alpha == 0 and product.is_floating_point():
         # BLAS then skips the product, and other kernels multiply its NaN or infinity by 0.
@@ -113,8 +114,12 @@ def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> An
         precision = context.precision
         steps = 3 * min(left.shape[-1], precision.longest_run) ** 0.5 * precision.sum_unit * abs(beta)
         if result.is_floating_point() or result.is_complex():
-            extra = torch.where(result.isfinite(), bias.abs().nan_to_num(0.0, 0.0) * steps, 0.0)
-            context.ledger.widen(result, extra)
+            size = bias.abs().nan_to_num(0.0, 0.0)
+            context.ledger.widen(result, torch.where(result.isfinite(), size * steps, 0.0))
+            # With a bias of this size, that sum may overflow on the way although the product alone does not.
+            if size.numel() and size.max() * abs(beta) > precision.largest * precision.unit:
+                terms = multiply(*(factor.abs().nan_to_num(0.0, 0.0) for factor in (left, right)))
+                context.ledger.leave_open(result, size * abs(beta) + terms * abs(alpha) > precision.largest)
     return result
 
 

@@ -197,7 +197,7 @@ def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
     return [first, *others]
 
 
-_REPEATED = ("sum", "cumsum", "mm", "bmm", "mv", "dot", "prod", "cumprod", "pow")
+_REPEATED = ("sum", "cumsum", "mm", "bmm", "mv", "dot", "prod", "cumprod", "pow", "square")
 
 
 def integer_overflow(operation: Operation) -> Sequence[Tensor | None]:

@@ -83,10 +83,11 @@ def test_only_a_bag_that_holds_a_nan_may_give_one():
     assert verdict(text, lambda _: torch.tensor([[1.0], [torch.nan]])) == "mismatch"
 
 
-def test_a_signed_power_may_saturate_only_where_it_overflows():
-    text = "x = T([2], i32, values=[32767, 5])\nr = aten.pow.Tensor_Scalar(x, 3)"
-    assert verdict(text, lambda _: torch.tensor([2**31 - 1, 125], dtype=torch.int32)) == "match"
-    assert verdict(text, lambda _: torch.tensor([2**31 - 1, 124], dtype=torch.int32)) == "mismatch"
+@pytest.mark.parametrize(("call", "small"), [("pow.Tensor_Scalar(x, 3)", 125), ("square.default(x)", 25)])
+def test_a_signed_power_may_saturate_only_where_it_overflows(call, small):
+    text = f"x = T([2], i32, values=[65537, 5])\nr = aten.{call}"
+    assert verdict(text, lambda _: torch.tensor([2**31 - 1, small], dtype=torch.int32)) == "match"
+    assert verdict(text, lambda _: torch.tensor([2**31 - 1, small - 1], dtype=torch.int32)) == "mismatch"
 
 
 def test_an_alpha_of_zero_may_keep_or_skip_only_the_products_that_are_nan():
@@ -309,3 +310,10 @@ def test_an_integer_may_be_converted_to_f32_for_a_call_in_bf16():
     # The exact remainder, those of the integer in bf16 and in f32, and that of none.
     for value, wanted in [(25, "match"), (26, "match"), (38, "match"), (2, "mismatch")]:
         assert verdict(text, lambda result, value=value: result.fill_(value)) == wanted
+
+
+def test_a_sum_that_starts_from_the_bias_may_overflow_on_the_way():
+    text = "b = T([1], f32, values=[{}])\nx = T([1, 2], f32, values=[1e38, -1e38])\ny = T([2, 1], f32, values=[1])\n"
+    text += "r = aten.addmm.default(b, x, y)"
+    assert verdict(text.format(3e38), lambda result: result.fill_(torch.inf)) == "match"
+    assert verdict(text.format(1e38), lambda result: result.fill_(torch.inf)) == "mismatch"
