@@ -136,7 +136,7 @@ class Analysis(TorchDispatchMode):
         bounds: Sequence[Tensor | float | None]
         if unsure_index:
             bounds = [OPEN] * len(results)
-        elif is_exact and not overwrites.RULES.get(op):
+        elif is_exact and not (overwrites.RULES.get(op) or interpolation.RULES.get(op)):
             bounds = sums.integer_overflow(operation)
         else:
             bounds = rule(operation)

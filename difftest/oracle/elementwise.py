@@ -1,6 +1,7 @@
 """Bounds for operators that map, move or select elements: evaluate them at the ends of their operands' bounds."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -50,6 +51,8 @@ _SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
 # At 0 these take a value that need not lie between those on either side.
 _TESTS_FOR_ZERO = _names("heaviside pow atan2")
 _SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
+# The smallest constant factor that is allowed for, such as attention's 1 / sqrt(head size).
+_LEAST_SCALE = 1 / 32
 
 
 def is_elementwise(op: OpOverload) -> bool:
@@ -238,12 +241,28 @@ def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: 
     elif (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
         absolute += 16 * precision.fine_unit
     bound = rounding(result, relative * (4 if is_complex else 1), absolute)
+    if name == "mul" and precision.careless and len(operation.operands) == 2:
+        bound += _lost_by_regrouping(operation, result)
     if name in ("add", "sub") and operation.context.depth:
         # Inside a call, (a - b) * c may be computed as a * c - b * c, so even an exact difference is not.
         bound += torch.where(
             result.isfinite(), rounding(torch.as_tensor(operation.arguments.other).double(), relative, 0), 0
         )
     return bound
+
+
+def _lost_by_regrouping(operation: Operation, result: Tensor) -> Tensor:
+    """(a * scale) * b may be computed as a * (scale * b), which flushes a b that is barely normal."""
+    least = min(operation.precision.flush_below, torch.finfo(torch.float32).tiny) / _LEAST_SCALE
+    lost = torch.zeros_like(result, dtype=torch.bool)
+    for factor, other in itertools.permutations(operation.operands.values()):
+        if is_inexact(factor.dtype) and _is_computed(operation, other):
+            lost |= factor.abs() < least
+    return result.abs().nan_to_num_(0.0, 0.0).mul_(lost)
+
+
+def _is_computed(operation: Operation, operand: Tensor) -> bool:
+    return operand.untyped_storage().data_ptr() not in operation.context.exact_storages
 
 
 def _open_places(operation: Operation, result: Tensor, name: str) -> Iterable[Tensor]:
@@ -262,7 +281,7 @@ def _open_places(operation: Operation, result: Tensor, name: str) -> Iterable[Te
     if name in _SEES_SIGN_OF_ZERO:
         # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified, and nor is the sign of a computed NaN.
         for key, operand in operation.operands.items():
-            computed = operand.untyped_storage().data_ptr() not in operation.context.exact_storages
+            computed = _is_computed(operation, operand)
             if computed and operand.is_floating_point() and not (operand.all() and all_finite(operand)):
                 flipped = torch.where((operand == 0) | operand.isnan(), -operand, operand)
                 yield distance(operation.rerun({key: flipped})[0], result) > 0

@@ -3,6 +3,7 @@
 These only shape the error bounds. The reference's values come from the operator itself.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -147,6 +148,15 @@ def _variance(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
         variance = variance + (raw - raw)
     result = variance.sqrt() if name.startswith("std") else variance
     return (result, mean.reshape(variance.shape)) if name.endswith("mean") else result
+
+
+@FORMULAS("linalg_vector_norm")
+def _norm_of_one_element(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    """torch's decomposition takes the size of a lone element. A kernel may still take its power and root."""
+    values, order, dims = a["self"], a["ord"], _dims(a)
+    if order in (0, 1, math.inf, -math.inf) or (values.dim() and any(values.shape[dim] != 1 for dim in dims)):
+        return NotImplemented
+    return values.abs().pow(order).sum(dims, a["keepdim"]).pow(1 / order)
 
 
 @FORMULAS("_index_put_impl")

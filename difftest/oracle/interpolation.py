@@ -41,6 +41,10 @@ def _sampled(operation: Operation) -> Sequence[Tensor | None]:
 def _resampled(operation: Operation) -> Sequence[Tensor | None]:
     (key, image), (result,) = next(iter(operation.operands.items())), operation.results
     precision, name = operation.precision, str(operation.op)
+    if not image.is_floating_point():
+        # Bytes are resampled in fixed point, and rounded again after the pass along each dimension.
+        passes = torch.full_like(result, image.dim() - 2, dtype=torch.float64) if precision.careless else None
+        return perturbed(operation) if operation.bounds else [passes]
     reach = 3 if "cubic" in name else 1
 
     def influence(sizes: Tensor) -> Tensor:

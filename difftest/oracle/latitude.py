@@ -100,6 +100,12 @@ BAG_WITH_NAN = Latitude(
     "The maximum of an embedding bag keeps a NaN in eager only if it comes first in the bag.",
     "That element is open.",
 )
+ROOT_OF_MINUS_INFINITY = Latitude(
+    "root-of-minus-infinity",
+    "",
+    "In f16, pow by 0.5 or -0.5 is a power in one of eager's kernels and a root in another. They differ at -inf.",
+    "The result of either.",
+)
 RULES = (
     UNINITIALISED,
     RANDOM,
@@ -114,6 +120,7 @@ RULES = (
     ZERO_TIMES_INFINITY,
     GRADIENT_AT_NAN,
     BAG_WITH_NAN,
+    ROOT_OF_MINUS_INFINITY,
 )
 
 _by_op: Table[Latitude] = Table()

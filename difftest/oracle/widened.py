@@ -130,11 +130,13 @@ class WidenedRun:
         self._has_sums |= analysis.has_sums
         self._written |= {tensor.untyped_storage().data_ptr() for tensor in written_tensors(op, arguments)}
         self._note_dtypes(self._program.calls[index].names, flatten(result), declared, narrowest)
+        # An output may be one more ULP off, and a later call may pass that error on to a finer dtype.
+        ulps = 1.5 if limits.careless and self._is_read_later(index) else 0.5
         for tensor, bound in bounds:
             if alternatives:
                 bound = plus(bound, functools.reduce(torch.maximum, (distance(each, tensor) for each in alternatives)))
             bound = plus(bound, flushing(tensor, limits.flush_below))
-            self._ledger.set(tensor, _after_storing(tensor, bound, self._dtype(tensor)))
+            self._ledger.set(tensor, _after_storing(tensor, bound, self._dtype(tensor), ulps))
         if may_cancel is not None:
             self._ledger.leave_open(result, may_cancel & result.isinf())
         self._open_other_dtypes(written_tensors(op, arguments))
@@ -169,6 +171,9 @@ class WidenedRun:
         if base_name(op) in _STATISTICS and torch.finfo(dtype).bits < 64:
             # A 16-bit sum inside these would make the bounds so wide that they excused anything.
             return replace(limits, sum_unit=limits.fine_unit)
+        if base_name(op) in ("_to_copy", "copy"):
+            # A cast has no intermediate to overflow: what does not fit must become infinite.
+            return replace(limits, largest=math.inf)
         return limits
 
     def _allow_overflow(
@@ -253,16 +258,17 @@ def _share(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _after_storing(value: Tensor, bound: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _after_storing(value: Tensor, bound: Tensor | None, dtype: torch.dtype, ulps: float = 0.5) -> Tensor | None:
     """Rounding a result to its dtype is right, and so is fusing it into the next call unrounded."""
     if not is_inexact(dtype):
         return bound
     if bound is None:
-        lost = (value.to(dtype).to(value.dtype) - value).abs().nan_to_num_(0.0, 0.0)
-        return lost if lost.any() else None
+        lost = (value.to(dtype).to(value.dtype) - value).abs().nan_to_num_(0.0, math.inf)
+        # A value that overflows gets a bound, although one of 0, so that a call that reads it leaves it open.
+        return lost.nan_to_num_(posinf=0.0) if lost.any() else None
     size = value.abs()
     inexact = (bound > 0) | (value.to(dtype).to(value.dtype) != value)
-    return bound + torch.where(inexact & size.isfinite(), ulp(size + bound, dtype) / 2, 0.0)
+    return bound + torch.where(inexact & size.isfinite(), ulp(size + bound, dtype) * ulps, 0.0)
 
 
 def _compact(bound: Tensor, dtype: torch.dtype) -> Tensor:

@@ -37,6 +37,8 @@ def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | N
     name, arguments = base_name(op), bind(op, *call)
     if pinned := _pinned(name, arguments, dtype_of):
         call = list((arguments | pinned).values()), {}
+    if name == "pow" and (as_power := _root_as_power(arguments, dtype_of)) is not None:
+        return call, [as_power]
     common = _common_dtype(call, dtype_of, result) if is_elementwise(op) else None
     if common is None or not common.is_floating_point or (rounded := _rounded(name, call, dtype_of, common)) is None:
         return call, []
@@ -61,6 +63,14 @@ def as_recorded(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor | None:
     args, kwargs = tree_map(lambda v: v.to(dtype_of(v), copy=True) if isinstance(v, Tensor) else v, call)
     result: Tensor = op(*args, **kwargs)
     return result
+
+
+def _root_as_power(a: dict[str, Any], dtype_of: DTypeOf) -> Tensor | None:
+    """Eager takes a root for an exponent of 0.5 or -0.5, but in f16 on the CPU a power. The two differ at -inf."""
+    base, exponent = a["self"], a["exponent"]
+    if isinstance(exponent, Tensor) or exponent not in (0.5, -0.5) or dtype_of(base) != torch.float16:
+        return None
+    return base.pow(torch.full_like(base, exponent))
 
 
 def _pinned(name: str, a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:

@@ -317,3 +317,48 @@ def test_a_sum_that_starts_from_the_bias_may_overflow_on_the_way():
     text += "r = aten.addmm.default(b, x, y)"
     assert verdict(text.format(3e38), lambda result: result.fill_(torch.inf)) == "match"
     assert verdict(text.format(1e38), lambda result: result.fill_(torch.inf)) == "mismatch"
+
+
+def test_a_cast_that_overflows_is_open_to_later_calls_but_must_itself_be_infinite():
+    cast = "x = T([1], f32, values=[{}])\ny = aten._to_copy.default(x, dtype=f16)\n"
+    assert verdict(cast.format(2**20) + "r = aten.sub.Tensor(y, x)") == "match"
+    assert verdict(cast.format(2**10) + "r = aten.sub.Tensor(y, x)", lambda r: r.fill_(torch.inf)) == "mismatch"
+    assert verdict(cast.format(2**20).replace("y =", "r ="), torch.ones_like) == "mismatch"
+
+
+def test_the_norm_of_one_element_may_be_rounded():
+    text = "x = T([1], f32, values=[0.183])\nr = aten.linalg_vector_norm.default(x, 0.5, [0], False)"
+    assert verdict(text, lambda result: result.nextafter(torch.tensor(1.0))) == "match"
+    assert verdict(text, lambda result: result * 1.1) == "mismatch"
+
+
+def test_resampled_bytes_may_be_rounded_in_each_pass():
+    text = "x = T([1, 1, 2, 2], u8, values=[50, 90, 130, 170])\nr = aten.upsample_bicubic2d.vec(x, [3, 5], False, None)"
+    assert verdict(text) == "match"
+    assert verdict(text, lambda result: result + 1) == "imprecise"
+    assert verdict(text, lambda result: result + 3) == "mismatch"
+
+
+def test_the_root_of_minus_infinity_may_be_that_of_pow_only_in_f16():
+    text = "x = T([1], {}, values=[-inf])\nr = aten.pow.Tensor_Scalar(x, 0.5)"
+    for dtype, value, wanted in [
+        ("f16", torch.inf, "match"),
+        ("f16", torch.nan, "match"),
+        ("f16", 0.0, "mismatch"),
+        ("f32", torch.inf, "mismatch"),
+    ]:
+        assert verdict(text.format(dtype), lambda result, value=value: result.fill_(value)) == wanted
+
+
+def test_a_wider_copy_of_a_result_that_is_right_is_no_mismatch():
+    text = "x = T([64], f16, values=[7])\ny = aten.div.Tensor(x, 3)\nr = aten._to_copy.default(y, dtype=f32)"
+    one_ulp = 2**-9 * (torch.arange(64) == 5)
+    assert verdict(text, lambda result: result + one_ulp) == "imprecise"
+    assert verdict(text, lambda result: result + 20 * one_ulp) == "mismatch"
+
+
+def test_a_scale_may_be_moved_onto_a_factor_that_it_makes_subnormal():
+    text = "a = T([1], f32, values=[80])\nb = T([1], f32, values=[{}])\ns = aten.mul.Tensor(a, 0.125)\n"
+    assert verdict(text.format(2e-38) + "r = aten.mul.Tensor(s, b)", torch.zeros_like) == "imprecise"
+    assert verdict(text.format(2e-38) + "r = aten.mul.Tensor(a, b)", torch.zeros_like) == "mismatch"
+    assert verdict(text.format(2e-35) + "r = aten.mul.Tensor(s, b)", torch.zeros_like) == "mismatch"
