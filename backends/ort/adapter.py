@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from difftest.aten import flatten
+from difftest.aten.tables import READS_A_NUMBER
 from difftest.backend import Executable, Program, Target, to_graph
 from difftest.runner.investigation import Blame, Lab, Script
 
@@ -27,7 +28,7 @@ _VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 
 def _numbers(module: fx.GraphModule) -> set[int]:
     """The outputs that are Python numbers in eager. A model can only return them as tensors."""
-    reads = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+    reads = [getattr(torch.ops.aten, name).default for name in READS_A_NUMBER]
     outputs = flatten(module.graph.output_node().args)
     return {position for position, node in enumerate(outputs) if node.target in reads}
 

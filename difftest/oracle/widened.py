@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from difftest.aten import bind, execute, flatten, resolve
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.shapes import Shapes
-from difftest.aten.tables import base_name
+from difftest.aten.tables import READS_A_NUMBER, base_name
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copy_of
 from difftest.oracle import latitude
@@ -123,7 +123,7 @@ class WidenedRun:
         result, bounds = bounded_call(analysis, op, args, kwargs)
         if chosen is not None:
             result.copy_(chosen)
-        if isinstance(result, float) and base_name(op) in ("_local_scalar_dense", "item"):
+        if isinstance(result, float) and base_name(op) in READS_A_NUMBER:
             number = self._numbers[self._program.calls[index].names[0]] = args[0].reshape(()).clone()
             bound = analysis.operand_bound(args[0])
             self._ledger.set(number, None if bound is None else bound.reshape(()))

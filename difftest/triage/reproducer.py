@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.aten.source import literal, safe_names
+from difftest.aten.tables import READS_A_NUMBER, base_name
 from difftest.oracle.evidence import Evidence, Subject
 from difftest.runner.investigation import Script
 from difftest.runner.processes import Nursery
@@ -53,7 +54,8 @@ def source(
     make = "def make_inputs():\n" + textwrap.indent("\n".join(lines), "    ")
     if evidence is not None:
         has_eager = script.arrays == "torch" and re.search(r"^def f\(", script.body, re.MULTILINE) is not None
-        check = _compares(evidence, script.arrays, has_eager)
+        has_numbers = any(base_name(call.op) in READS_A_NUMBER for call in specimen.program.calls)
+        check = _compares(evidence, script.arrays, has_eager, has_numbers)
     else:
         check = {"error": _raises(reason), "crash": _SURVIVES, "timeout": _ends_within(timeout)}[symptom.verdict]
     body = "\n\n\n".join([script.body.strip(), make, check.strip()])
@@ -110,8 +112,11 @@ _MEANINGS = {
 }
 
 
-def _compares(evidence: Evidence, arrays: str, has_eager: bool) -> str:
+def _compares(evidence: Evidence, arrays: str, has_eager: bool, has_numbers: bool) -> str:
     lines = ["def observe(run):", "    inputs = make_inputs()", "    outputs = run(inputs)"]
+    if has_numbers and arrays == "torch":
+        as_tensor = "torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None)"
+        lines.append(f"    outputs = [{as_tensor} for x in outputs]")
     lines.append(f"    return {_observed(evidence, arrays)}\n\n")
     lines += [f"# {_MEANINGS[evidence.aspect].capitalize()}."] if evidence.aspect in _MEANINGS else []
     lines += [wrapped(f"expected = {literal(evidence.expected)}"), 'print("expected:", expected)']

@@ -66,6 +66,12 @@ def test_one_fault_in_a_hundred_rows_is_one_finding_whose_script_follows_the_fau
     assert triaged.repro(finding).returncode == 2
 
 
+def test_a_script_compares_a_result_that_is_a_python_number(cli):
+    kernels = 'KERNELS = {"aten._local_scalar_dense": lambda x: x.item() * 2}'
+    triaged = Triaged(cli, kernels, "x = T([], f64)\nr = aten._local_scalar_dense.default(x)\nreturn r\n")
+    assert triaged.of("scalar")["reproducer"]["confirmed"]
+
+
 THREE_FAULTS = """
 def tanh(x):
     result = x.tanh().nan_to_num(0.5)
