@@ -51,9 +51,19 @@ def _misfit(a: Arguments, editor: Editor) -> str | None:
     return None
 
 
+def _saved_misfit(a: Arguments, editor: Editor) -> str | None:
+    """The same for what only the backward takes. The kernel would read past the end of a smaller tensor."""
+    query, *others = tensors = [editor.meta(name) for name in (a.query, a.grad_out, a.out, a.logsumexp)]
+    if any(tensor is None for tensor in tensors):
+        return None
+    if query.dim() != 4 or [tensor.shape for tensor in others] != [query.shape, query.shape, query.shape[:3]]:
+        return "a query of four dimensions, a gradient and an output of its shape, and one logsumexp for each row"
+    return None
+
+
 @_on_cpu(" ".join(op.split(".")[1] for op in (_FORWARD, _BACKWARD)))
 def _native(call: Call, a: Arguments, editor: Editor) -> None:
-    if needed := _misfit(a, editor):
+    if needed := _misfit(a, editor) or (call.op == _BACKWARD and _saved_misfit(a, editor)):
         raise NotRunnable(f"no valid input: the CPU's attention kernel needs {needed}")
 
 

@@ -95,6 +95,8 @@ def test_cuda_attention_runs_on_the_cpu_kernel(bench):
         (f"{FLASH}(q, k, v)", "cuda", "needs the CPU"),
         (f"{FLASH}(T([1, 3, 24, 32], f16), k, v)", "cpu", "no valid input"),
         (f"{FLASH}(T([1, 4, 24, 32], f16, stride=(3072, 768, 1, 24)), k, v)", "cpu", "no valid input"),
+        (f"{FLASH}_backward(q, q, k, v, k, T([1, 4, 24], f32), 0.0, False)", "cpu", "an output of its shape"),
+        (f"{FLASH}_backward(q, q, k, v, q, T([1, 4, 24, 1], f32), 0.0, False)", "cpu", "one logsumexp for each row"),
         ("aten._scaled_dot_product_flash_attention(T([1, 4, 8, 32], f16), k, v, 0.0, True)", "cpu", "needs CUDA"),
     ],
 )
