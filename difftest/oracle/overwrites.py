@@ -19,7 +19,7 @@ RULES: Table[Rule] = Table()
 def _written(operation: Operation) -> Sequence[Tensor | None]:
     if getattr(operation.arguments, "accumulate", False):
         is_whole = not operation.bounds and not is_inexact(operation.results[0].dtype)
-        return [None] if is_whole else sums.counted(operation)
+        return [None] if is_whole else sums.accumulated(operation)
     (bound,) = elementwise.moved(operation)
     return [plus(bound, _contested(operation))]
 

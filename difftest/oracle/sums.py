@@ -21,6 +21,8 @@ from difftest.oracle.operation import Key, Operation, Rule
 RULES: Table[Rule] = Table()
 # A walk of n roundings strays about sqrt(n) / 2 units, so this is six standard deviations.
 _SPREAD = 3.0
+# Terms are repetitive if each value occurs this often.
+_REPEATS = 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class _Sum:
     """How many terms an element of this result has. Without it, they are counted."""
     averages: bool = False
     """Whether the sum is divided by their number."""
+    repeats: bool = False
+    """Whether the operator itself adds the same terms again and again."""
 
     def __call__(self, operation: Operation) -> Sequence[Tensor | None]:
         data = {key: tensor for key, tensor in operation.operands.items() if is_inexact(tensor.dtype)}
@@ -44,7 +48,7 @@ class _Sum:
         counts = total(ones) if self.terms is None else [self.terms(operation.arguments, r) for r in operation.results]
         squares = total({key: size.square() for key, size in sizes.items()})
         gross = total(sizes) if operation.bounds or precision.careless else [None] * len(squares)
-        repetitive = precision.careless and all(map(_is_repetitive, data.values()))
+        repetitive = precision.careless and (self.repeats or all(map(_is_repetitive, data.values())))
         bounds = []
         for result, count, square, whole in zip(operation.results, counts, squares, gross, strict=True):
             if not is_inexact(result.dtype):
@@ -77,7 +81,7 @@ class _Sum:
 
 def _is_repetitive(tensor: Tensor) -> bool:
     sample = tensor.real.flatten()[:4096]
-    return len(sample.unique()) * 16 <= len(sample)
+    return len(sample.unique()) * _REPEATS <= len(sample)
 
 
 def _propagate(
@@ -173,6 +177,13 @@ counted = RULES(
     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward "
     "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward"
 )(_Sum())
+
+
+def accumulated(operation: Operation) -> Sequence[Tensor | None]:
+    """For an `index_put` that adds. Its values are broadcast over the indices, so a few may make a long sum."""
+    a = operation.arguments
+    terms = torch.ops.aten.index(torch.zeros_like(a.self, dtype=torch.bool), a.indices).numel()
+    return _Sum(repeats=a.values.numel() * _REPEATS <= terms)(operation)
 
 
 @RULES("embedding_dense_backward")

@@ -362,3 +362,11 @@ def test_a_scale_may_be_moved_onto_a_factor_that_it_makes_subnormal():
     assert verdict(text.format(2e-38) + "r = aten.mul.Tensor(s, b)", torch.zeros_like) == "imprecise"
     assert verdict(text.format(2e-38) + "r = aten.mul.Tensor(a, b)", torch.zeros_like) == "mismatch"
     assert verdict(text.format(2e-35) + "r = aten.mul.Tensor(s, b)", torch.zeros_like) == "mismatch"
+
+
+def test_a_few_values_that_are_added_again_and_again_round_the_same_way():
+    text = "x = T([64], f32)\ni = T([2, 20000], i64, values=[0])\nv = T([2, 1], f32, values=[0.7001, -0.7])\n"
+    text += "r = aten.index_put.default(x, [i], v, True)"
+    assert verdict(text) == "imprecise"
+    assert verdict(text, lambda result: result + 100 * (torch.arange(64) == 0)) == "mismatch"
+    assert verdict(text, lambda result: result + 0.01 * (torch.arange(64) == 1)) == "mismatch"
