@@ -47,6 +47,8 @@ def _broadcast(a: Arguments, results: list[Tensor]) -> Cut | None:
 )
 def _reduction(a: Arguments, results: list[Tensor]) -> Cut | None:
     shape = next(iter(_tensors(a).values())).shape
+    if not shape:
+        return None
     given = getattr(a, "dim", None)
     reduced = {dim % len(shape) for dim in ([given] if isinstance(given, int) else given or range(len(shape)))}
     dim = _longest(shape, [dim for dim in range(len(shape)) if dim not in reduced])

@@ -5,7 +5,7 @@ import torch
 
 from difftest.aten import execute
 from difftest.inputs import copy_of, draw
-from difftest.oracle import Observation, judge, reference
+from difftest.oracle import Observation, judge, memory_needed, reference
 from difftest.program import parse_program
 
 
@@ -370,3 +370,10 @@ def test_a_few_values_that_are_added_again_and_again_round_the_same_way():
     assert verdict(text) == "imprecise"
     assert verdict(text, lambda result: result + 100 * (torch.arange(64) == 0)) == "mismatch"
     assert verdict(text, lambda result: result + 0.01 * (torch.arange(64) == 1)) == "mismatch"
+
+
+@pytest.mark.parametrize("call", ["cumsum.default(x, 0)", "_softmax.default(x, -1, False)", "amax.default(x, [0])"])
+def test_a_tensor_of_no_dimensions_may_be_reduced_along_one(call):
+    text = f"x = T([], f32)\nr = aten.{call}"
+    assert memory_needed(parse_program(text + "\nreturn r"), 8) > 0
+    assert verdict(text) == "match"
