@@ -18,6 +18,12 @@ def observed(program, inputs):
     return Observation([names[name] for name in program.outputs], own)
 
 
+def onednn_breaks_gelu(x):
+    """In torch 2.13 with AVX-512, it is NaN at inf and overflows just below (pytorch/pytorch#185770)."""
+    got = torch.nn.functional.gelu(x)
+    return ((x > 0) & (got.isnan() | (got.isinf() & x.isfinite()))).any()
+
+
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
 def test_eager_is_right_and_its_result_is_worth_comparing(op):
@@ -39,6 +45,9 @@ def test_eager_is_right_and_its_result_is_worth_comparing(op):
             seen = observed(program, inputs)
             expected = reference(program, inputs, "cpu", [output.dtype for output in seen.outputs])
             found = judge(seen, expected)
+            if name == "gelu" and onednn_breaks_gelu(inputs[0]):
+                assert found.verdict == "mismatch"
+                continue
             assert found.verdict in ("match", "imprecise"), (which, found.reason)
             if profile == "normal" and name not in CONSTANT and seen.outputs[0].numel():
                 assert not weaknesses(expected)
