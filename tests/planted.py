@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-_poisoned = False
+_poisoned = _corrupted = False
 
 
 def _faulty(fault):
@@ -19,6 +19,8 @@ def _faulty(fault):
         def run(*inputs):
             if _poisoned:
                 raise RuntimeError("CUDA error: device-side assert triggered")
+            if _corrupted and not affected:
+                ctypes.string_at(0)
             outputs = graph(*inputs)
             return (fault(*outputs, inputs[0]),) if affected else outputs
 
@@ -81,6 +83,16 @@ def poison(result, x):
         return x[torch.full(x.shape, 10**6, device=x.device)]
     _poisoned = True
     raise RuntimeError("CUDA error: device-side assert triggered")
+
+
+@_faulty
+def scribble(result, x):
+    """As a stray write does, it kills one process at once, and the next only when that runs another program."""
+    global _corrupted
+    if _first_time():
+        ctypes.string_at(0)
+    _corrupted = True
+    return result
 
 
 @_faulty

@@ -57,10 +57,13 @@ def combined(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 def may_have_corrupted(outcome: Outcome) -> bool:
-    """Generated code that is wrong on ordinary values may have left its buffers, and would crash a later case."""
+    """Whether the process may have had a stray write, which would crash a later case.
+
+    So it is after the rerun of a crash, and after generated code that is wrong on ordinary values.
+    """
     fields = outcome.fields
     is_ordinary = fields.get("draw") in (None, "ordinary")
-    return (
+    return outcome.verdict == "crash" or (
         outcome.verdict == "mismatch"
         and is_ordinary
         and bool(fields.get("worst"))

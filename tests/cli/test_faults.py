@@ -120,6 +120,24 @@ def test_a_fault_of_difftest_itself_gives_status_3(cli, tmp_path):
     assert "fault of difftest: KeyError" in run.results[1]["reason"]
 
 
+def test_the_process_that_outlives_the_rerun_of_a_crash_takes_no_other_case(cli, tmp_path):
+    run = cli.run(
+        PROGRAMS,
+        "--backends",
+        "compile:planted:scribble",
+        "--jobs",
+        1,
+        *QUICK,
+        env={"PLANTED_MARKER": tmp_path / "marker"},
+    )
+    found = {
+        name: (result["verdict"], result["flaky"])
+        for (name, backend), result in run.worst().items()
+        if backend != "eager"
+    }
+    assert found == {"neg": ("crash", True), "sin": ("match", False), "cos": ("match", False)}
+
+
 def test_a_case_that_writes_out_of_bounds_does_not_crash_the_next(cli):
     """In torch 2.13, Inductor leaves its buffers for a write through an unfold with gaps."""
     scribbles = (
