@@ -15,6 +15,8 @@ RULES: Table[Rule] = Table()
 _BILINEAR, _BICUBIC, _BORDER = 0, 2, 1
 # A cubic weight is a polynomial whose terms reach 6 and cancel. This is the error of all of a pixel's, in roundings.
 _CUBIC_WEIGHTS = 32
+# A neighbour of weight 0 is multiplied by one kernel and skipped by another. A weight above this is not 0 in any.
+_SURE_WEIGHT = 2**-6
 
 
 def _nearby(sizes: Tensor, reach: int) -> Tensor:
@@ -27,6 +29,13 @@ def _nearby(sizes: Tensor, reach: int) -> Tensor:
 def _sampled(operation: Operation) -> Sequence[Tensor | None]:
     """Their formulas index by rounded coordinates, which would leave every element open."""
     (bound,), a = perturbed(operation), operation.arguments
+    if not all_finite(a.input):
+        (result,) = operation.results
+        weight = operation.op(
+            (~a.input.isfinite()).double(), a.grid, a.interpolation_mode, a.padding_mode, a.align_corners
+        )
+        bound = torch.zeros_like(result) if bound is None else bound
+        bound = bound.masked_fill(result.isnan() & (weight.abs() <= _SURE_WEIGHT), OPEN)
     if a.interpolation_mode != _BICUBIC or not operation.precision.careless:
         return [bound]
     sizes = _nearby(a.input.abs().nan_to_num_(0.0, 0.0), 2)
@@ -61,8 +70,7 @@ def _resampled(operation: Operation) -> Sequence[Tensor | None]:
         bound += reach * influence(operation.bounds[key].nan_to_num(posinf=0.0))
         bound.masked_fill_(influence((operation.bounds[key] == OPEN).double()) > 0, OPEN)
     if not all_finite(image):
-        # A neighbour of weight 0 is multiplied by one kernel and skipped by another.
-        certain = operation.rerun({key: unsure.double()})[0].abs() > 2**-6
+        certain = operation.rerun({key: unsure.double()})[0].abs() > _SURE_WEIGHT
         bound = torch.where(
             certain & (bound < OPEN), NOT_FINITE, bound.masked_fill(influence(unsure.double()) > 0, OPEN)
         )

@@ -232,6 +232,15 @@ def test_bicubic_weights_in_bf16_are_imprecise():
     assert verdict(text + "r = aten.grid_sampler_2d.default(x, g, 2, 0, False)", lambda r: r.flip(3)) == "mismatch"
 
 
+@pytest.mark.parametrize("value", ["nan", "inf"])
+@pytest.mark.parametrize(("place", "wanted"), [(-0.9, "match"), (0.0, "mismatch")])
+def test_a_grid_sampler_may_skip_only_a_neighbour_of_weight_0(value, place, wanted):
+    text = f"x = T([1, 1, 1, 2], f32, values=[1, {value}])\ng = T([1, 1, 1, 2], f32, values=[{place}, 0])\n"
+    text += "r = aten.grid_sampler_2d.default(x, g, 0, 1, False)"
+    assert verdict(text) == "match"
+    assert verdict(text, torch.ones_like) == wanted
+
+
 def test_lerp_towards_an_infinity_may_be_infinite_or_nan_but_not_finite():
     text = "x = T([1], f32, values=[1])\ny = T([1], f32, values=[-inf])\nw = T([1], f32, values=[-1])\n"
     for value, wanted in [(torch.inf, "match"), (torch.nan, "match"), (1.0, "mismatch")]:
