@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from difftest.aten import flatten, with_arguments
+from difftest.aten.schema import InvalidCall
 from difftest.aten.shapes import Shapes, Step, meta_tensor
 from difftest.inputs.editing import recorded
 from difftest.inputs.shape_rules import SIZE_ARGUMENTS, shape_rules
@@ -79,7 +80,10 @@ class Resizer:
             if not known and any(tuple(shapes.names[n].shape) != tuple(new_shapes[n]) for n in _unchecked(step)):
                 return None
             calls.append(with_arguments(step.call, call_changes))
-            result = step.result if known else shapes.add(calls[-1]).result
+            try:
+                result = step.result if known else shapes.add(calls[-1]).result
+            except InvalidCall:  # a split now has another number of parts
+                return None
             if not shapes.complete or not _learn(step.result, result, sizer):
                 return None
         inputs = tuple((name, specs.get(name, spec)) for name, spec in self.program.inputs)

@@ -104,6 +104,8 @@ def _attention(a: Arguments, s: Sizer) -> Plan:
 
 @shape_rules("convolution convolution_backward")
 def _convolution(a: Arguments, s: Sizer) -> Plan:
+    if a.weight.dim() < 3:  # eager rejects it, though the meta kernel of the backward does not
+        return {}
     kernel = list(a.weight.shape[2:])
     batch = s(a.input.shape[0], "batch")
     spatial = [

@@ -89,3 +89,19 @@ def test_a_size_past_the_limit_of_a_tensor_is_refused():
     resizer = Resizer(parse_program("x = T([8, 8, 8, 8], f32)\nr = aten.relu.default(x)\nreturn r"))
     assert resizer.resize(dict.fromkeys(resizer.axes, 65)) is not None
     assert resizer.resize(dict.fromkeys(resizer.axes, 65537)) is None
+
+
+def test_a_size_that_changes_the_number_of_a_splits_parts_is_refused():
+    resizer = Resizer(parse_program("x = T([7], f32)\na, b = aten.split.Tensor(x, 4)\nreturn b"))
+    (axis,) = resizer.axes
+    assert resizer.resize({axis: 3}) is None
+    assert resizer.resize({axis: 6})[0].inputs[0][1].shape == (6,)
+
+
+def test_a_convolution_backward_with_no_spatial_dimension_is_left_for_eager_to_reject():
+    text = "g = T([1, 4], f32)\nx = T([1, 2], f32)\nw = T([4, 1], f32)\n"
+    text += (
+        "a, b, c = aten.convolution_backward.default(g, x, w, None, [1], [0], [2], False, [0], 2, [True, True, False])"
+    )
+    program = parse_program(text + "\nreturn b")
+    assert Resizer(program).resize({})[0].inputs == program.inputs
