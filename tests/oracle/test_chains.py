@@ -314,6 +314,12 @@ def test_the_angle_of_a_sum_that_may_be_zero_may_be_that_of_either_zero():
         assert verdict(text.format(1e-30), lambda result, angle=angle: result.fill_(angle)) == "mismatch"
 
 
+def test_the_angle_of_an_exact_zero_has_its_sign():
+    text = "y = T([1], f32, values=[0.0])\nx = T([1], f32, values=[-1.0])\nr = aten.atan2.default(y, x)"
+    assert verdict(text) == "match"
+    assert verdict(text, torch.neg) == "mismatch"
+
+
 def test_an_integer_may_be_converted_to_f32_for_a_call_in_bf16():
     text = "x = T([1], i64, values=[1073742881])\ny = T([1], bf16, values=[46])\nr = aten.fmod.Tensor(x, y)"
     # The exact remainder, those of the integer in bf16 and in f32, and that of none.
