@@ -114,7 +114,8 @@ def record(
     backward = dtype.is_floating_point and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     recorder = _Recorder(info, wanted)
     with _isolated(zlib.crc32(f"{seed} {info.full_name} {dtype}".encode())), torch.enable_grad():
-        for sample in itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), most):
+        # `info.sample_inputs` gives the same samples, but inspects the whole call stack first, which is slow.
+        for sample in itertools.islice(info.sample_inputs_func(info, "cpu", dtype, backward), most):
             # Some samples fail in eager, as their OpInfo's own skips say. A call that raises is not recorded.
             with contextlib.suppress(RuntimeError, TypeError, ValueError, AssertionError):
                 with recorder:
