@@ -80,8 +80,11 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tenso
     if operation.results[0].dtype == torch.bool or base_name(operation.op) in _TESTS_FOR_ZERO:
         # A test for zero can flip between the ends.
         values = {key: operation.operands[key] for key in keys if operation.operands[key].dtype != torch.bool}
-        # An exact zero keeps its sign.
-        reaches_zero = {key: (value.abs() <= bounds[key]) & (bounds[key] > 0) for key, value in values.items()}
+        # An exact zero keeps its sign. An open value may be zero even where the reference has NaN.
+        reaches_zero = {
+            key: ((value.abs() <= bounds[key]) & (bounds[key] > 0)) | (bounds[key] == OPEN)
+            for key, value in values.items()
+        }
         for zero in (0.0, -0.0) if base_name(operation.op) in _SEES_SIGN_OF_ZERO else (0,):
             at_zero = {key: value.masked_fill(reaches_zero[key], zero) for key, value in values.items()}
             probes.append(operation.rerun(at_zero))

@@ -365,6 +365,12 @@ def test_the_root_of_minus_infinity_may_be_that_of_pow_only_in_f16():
         assert verdict(text.format(dtype), lambda result, value=value: result.fill_(value)) == wanted
 
 
+def test_an_open_nan_may_be_zero_to_a_later_call_and_a_sure_one_may_not():
+    text = "x = T([1], {}, values=[-inf])\ny = aten.pow.Tensor_Scalar(x, -0.5)\nr = aten.all.dims(y, [0])"
+    for dtype, value, wanted in [("f16", False, "match"), ("f16", True, "match"), ("f32", False, "mismatch")]:
+        assert verdict(text.format(dtype), lambda result, value=value: result.fill_(value)) == wanted
+
+
 def test_a_wider_copy_of_a_result_that_is_right_is_no_mismatch():
     text = "x = T([64], f16, values=[7])\ny = aten.div.Tensor(x, 3)\nr = aten._to_copy.default(y, dtype=f32)"
     one_ulp = 2**-9 * (torch.arange(64) == 5)
