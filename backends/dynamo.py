@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 from difftest.backend import Program, Unavailable, Unsupported, to_graph
-from difftest.runner.failures import summary
+from difftest.backend.failures import summary
 
 
 def require_dynamo() -> None:

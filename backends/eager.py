@@ -8,8 +8,8 @@ from torch import Tensor
 
 from difftest.aten import resolve
 from difftest.backend import Declined, Executable, Program, Target, Unavailable, Unsupported, to_graph
-from difftest.runner.failures import poisons_device, summary
-from difftest.runner.investigation import Blame, Lab, Script
+from difftest.backend.failures import poisons_device, summary
+from difftest.backend.investigation import Blame, Lab, Script
 
 from .torch_blame import operators
 from .torch_script import torch_script

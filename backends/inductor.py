@@ -11,7 +11,7 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.utils import run_and_get_code
 
 from difftest.backend import Executable, Program, Target, Unavailable
-from difftest.runner.investigation import Blame, Lab, Script
+from difftest.backend.investigation import Blame, Lab, Script
 
 from .dynamo import compiling, parse_options, require_dynamo
 from .inductor_blame import Inquiry

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch._inductor import config
 
-from difftest.runner.investigation import Blame, Lab
+from difftest.backend.investigation import Blame, Lab
 
 from .dynamo import compiling
 from .inductor_ir import OutOfBounds, interpreting

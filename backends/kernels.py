@@ -14,9 +14,9 @@ from torch._ops import OpOverload
 from difftest.aten import InvalidCall, execute, resolve
 from difftest.aten.source import function_source
 from difftest.backend import Declined, Executable, Program, Target, Unavailable, Unsupported
+from difftest.backend.investigation import Blame, Lab, Script
 from difftest.program import ParseError
 from difftest.program.operators import operator_name
-from difftest.runner.investigation import Blame, Lab, Script
 
 from .torch_blame import blame_eager
 from .torch_script import torch_script

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from difftest.backend import Executable, Program, to_graph
-from difftest.runner.investigation import Blame, Lab
+from difftest.backend.investigation import Blame, Lab
 
 from .dynamo import compiling
 

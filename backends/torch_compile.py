@@ -10,7 +10,7 @@ import torch._dynamo
 from torch import Tensor
 
 from difftest.backend import Executable, Program, Target, Unavailable
-from difftest.runner.investigation import Blame, Lab, Script
+from difftest.backend.investigation import Blame, Lab, Script
 
 from .dynamo import compiling, parse_options, require_dynamo
 from .torch_blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with

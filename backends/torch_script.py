@@ -5,7 +5,7 @@ from typing import Any
 
 from difftest.aten.source import function_source, literal
 from difftest.backend import Program, Target
-from difftest.runner.investigation import Script
+from difftest.backend.investigation import Script
 
 _REQUIRE_DYNAMO = """\
 if "1" in (os.getenv("TORCHDYNAMO_DISABLE"), os.getenv("TORCH_COMPILE_DISABLE")):

@@ -22,6 +22,7 @@ from torch._dynamo.utils import same
 
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import base_name
+from difftest.backend.protocol import Executable, Target
 from difftest.inputs import NotRunnable, copy_of, draw, draws, prepare
 from difftest.inputs.tensors import chunks
 from difftest.oracle import Observation, Reference, judge, reference
@@ -30,8 +31,7 @@ from difftest.oracle.elements import same_bits
 from difftest.oracle.latitude import is_unconstrained
 from difftest.oracle.structure import as_declared
 from difftest.program import Program
-from difftest.runner.protocol import Executable, Target
-from difftest.runner.registry import registered
+from difftest.registry import registered
 from difftest.sources import load
 
 DTYPES = ("f16", "bf16", "f32")

@@ -18,9 +18,10 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 
 from difftest.report import write_report
-from difftest.runner.identity import record
+from difftest.results import Result
 from difftest.sources import load
-from difftest.store import Result, StoredRun, read_run
+from difftest.store import StoredRun, read_run
+from difftest.store.identity import record
 
 CASES, MODELS = 18_208, 155
 BACKENDS = ["eager", "inductor", "onnxruntime", "xla"]

@@ -21,10 +21,10 @@ from unittest import mock
 import psutil
 
 from difftest import cli
+from difftest.processes.workers import ProcessWorker
 from difftest.program import Program, format_program
+from difftest.results import COMPARED, Result
 from difftest.runner.lane import Lane, Sink
-from difftest.runner.processes import ProcessWorker
-from difftest.store import COMPARED, Result
 
 _MB = 10**6
 _PARTS = 8

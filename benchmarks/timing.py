@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from difftest.report.speedups import left_out_as
-from difftest.store import Result, read_run
+from difftest.results import Result
+from difftest.store import read_run
 
 # Large enough that torch.compile's own cost for a call, which the planted backend also pays, is a few percent.
 _LARGE = {

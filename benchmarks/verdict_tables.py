@@ -9,7 +9,8 @@ from pathlib import Path
 
 from difftest.report.speedups import worst_results
 from difftest.report.summary import by_backend
-from difftest.store import COMPARED, VERDICTS, StoredRun, read_run
+from difftest.results import COMPARED, VERDICTS
+from difftest.store import StoredRun, read_run
 
 
 def print_tables(run: StoredRun) -> None:

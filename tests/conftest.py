@@ -42,7 +42,7 @@ class Finished:
 
     def worst(self):
         """The worst result of each (program name or op, backend)."""
-        from difftest.store import VERDICTS
+        from difftest.results import VERDICTS
 
         ordered = sorted(self.results, key=lambda result: VERDICTS.index(result["verdict"]))
         return {(result["name"] or result["op"], result["backend"]): result for result in ordered}

@@ -3,15 +3,15 @@
 import tempfile
 from pathlib import Path
 
+from difftest.backend.protocol import Target
 from difftest.inputs import Draw, draw
 from difftest.oracle import reference
 from difftest.program import parse_program
-from difftest.runner.lab import WorkerLab
-from difftest.runner.protocol import Target
-from difftest.runner.service import BackendRaised, Exhibit, Service
-from difftest.runner.settings import Settings
-from difftest.runner.symptoms import Symptom
-from difftest.store import FINDINGS
+from difftest.results import FINDINGS
+from difftest.results.symptoms import Symptom
+from difftest.settings import Settings
+from difftest.worker.experiments import WorkerLab
+from difftest.worker.service import BackendRaised, ReferenceDraw, Service
 from difftest_backends.eager import Eager
 
 
@@ -23,13 +23,13 @@ def investigate(backend, text):
     inputs = draw(prepared.program)
     seen = eager.observe(prepared, inputs)
     expected = reference(prepared.program, inputs, "cpu", [output.dtype for output in seen.outputs])
-    exhibit = Exhibit(Draw("normal", "ordinary"), expected, seen)
+    drawn = ReferenceDraw(Draw("normal", "ordinary"), expected, seen)
     try:
-        outcome = service.judged(prepared, service.observe(prepared, inputs), exhibit)
+        outcome = service.judged(prepared, service.observe(prepared, inputs), drawn)
     except BackendRaised as raised:
         outcome = raised.outcome
     assert outcome.verdict in FINDINGS, f"there is nothing to blame: {outcome}"
     with tempfile.TemporaryDirectory() as folder:
         symptom = Symptom.of(outcome.verdict, outcome.fields)
-        lab = WorkerLab(service, prepared.program, exhibit, symptom, outcome.fields["reason"], Path(folder, "notes"))
+        lab = WorkerLab(service, prepared.program, drawn, symptom, outcome.fields["reason"], Path(folder, "notes"))
         return backend.blame(lab), lab

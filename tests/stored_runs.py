@@ -2,7 +2,8 @@
 
 from contextlib import closing
 
-from difftest.store import CaseRecord, Result, RunStore, read_run
+from difftest.results import CaseRecord, Result
+from difftest.store import RunStore, read_run
 
 
 def case(name, op="aten.neg.default", dtype="f32"):

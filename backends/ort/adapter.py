@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from difftest.aten import flatten
 from difftest.aten.tables import READS_A_NUMBER
 from difftest.backend import Executable, Program, Target, to_graph
-from difftest.runner.investigation import Blame, Lab, Script
+from difftest.backend.investigation import Blame, Lab, Script
 
 from .binding import Binder
 from .blame import blame

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from difftest.backend import Executable
-from difftest.runner.investigation import Blame, Lab
+from difftest.backend.investigation import Blame, Lab
 
 from . import blame_exporter, blame_runtime
 from .errors import ExportError

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from difftest.aten import flatten
 from difftest.aten.source import function_source
 from difftest.backend import Program, Unsupported, to_graph
-from difftest.runner.investigation import Blame, Script
+from difftest.backend.investigation import Blame, Script
 
 from . import arrays
 from .binding import CHANGES_AN_INPUT

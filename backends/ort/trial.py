@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from difftest.backend import Executable, to_graph
+from difftest.backend.investigation import Lab
 from difftest.inputs import copy_of
-from difftest.runner.investigation import Lab
 
 from .arrays import to_numpy, to_torch
 from .binding import deliver, with_complex

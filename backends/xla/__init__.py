@@ -8,7 +8,7 @@ from torch import Tensor
 
 from difftest.aten import resolve
 from difftest.backend import Executable, Program, Target
-from difftest.runner.investigation import Blame, Lab, Script
+from difftest.backend.investigation import Blame, Lab, Script
 
 from .compile import compile_lowered, compiler_options, executed_as, lower, start
 from .decompose import decompose

@@ -3,7 +3,7 @@
 from difftest.api.checker import Checker, Divergence, KnownIssueWarning, NothingCompared
 from difftest.capture import Capture, capture
 from difftest.errors import UsageError
-from difftest.store import Result
+from difftest.results import Result
 
 __all__ = [
     "Capture",

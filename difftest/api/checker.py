@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from difftest.ci.known import label, review
+from difftest.ci.known_files import load_known
 from difftest.errors import UsageError
 from difftest.program import ParseError, Program, case_id, parse_programs, parse_row
+from difftest.registry import choose_backends
 from difftest.report.wording import counted, known_state
-from difftest.runner.identity import record
-from difftest.runner.messages import INTERNAL
+from difftest.results import COMPARED, FINDINGS, VERDICTS, CaseRecord, Result
+from difftest.results.outcomes import INTERNAL
 from difftest.runner.pool import Pool
-from difftest.runner.registry import choose_backends
-from difftest.runner.settings import EAGER, PROFILES, Settings
+from difftest.settings import EAGER, PROFILES, Settings
 from difftest.sources import Case, load, select
-from difftest.store import COMPARED, FINDINGS, VERDICTS, CaseRecord, Result
-from difftest.triage.known import label, review
-from difftest.triage.known_files import load_known
+from difftest.store.identity import record
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from difftest.cache.database import cache_files
+from difftest.cache.folder import cache_folder, kernels_bound, results_bound
+from difftest.cache.kernels import kernels_folder, kernels_size, trim_kernels
 from difftest.cli.terminal import print_table, say
 from difftest.errors import UsageError
-from difftest.runner.kernel_cache import kernels_folder, kernels_size, trim_kernels
-from difftest.store.cache import cache_files
-from difftest.store.cache_folder import cache_folder, kernels_bound, results_bound
 
 
 def _size(count: int) -> str:

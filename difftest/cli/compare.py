@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from difftest.ci.compare import compare_runs
 from difftest.cli.progress import print_comparison
 from difftest.cli.terminal import Status, say
 from difftest.report import write_comparison
 from difftest.store import read_run
 from difftest.store.export import write_comparison_json
-from difftest.triage.compare import compare_runs
 
 
 def compare(

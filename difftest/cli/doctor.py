@@ -7,11 +7,11 @@ import typer
 from rich.text import Text
 
 from difftest.cli.terminal import Status, print_table, say
-from difftest.runner.gates import available_memory
-from difftest.runner.identity import build
+from difftest.registry import choose_backends
+from difftest.runner.limits import available_memory
 from difftest.runner.pool import Pool, cores
-from difftest.runner.registry import choose_backends
-from difftest.runner.settings import EAGER, Settings
+from difftest.settings import EAGER, Settings
+from difftest.store.identity import build
 
 
 def doctor(

@@ -9,18 +9,19 @@ from typing import Annotated
 
 import typer
 
+from difftest.ci.compare import compare_runs
+from difftest.ci.known import KnownIssue, label, review
+from difftest.ci.known_files import load_known
+from difftest.ci.status import compared_nothing, failures
 from difftest.cli import options
 from difftest.cli.progress import print_summary
 from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, say
 from difftest.errors import UsageError
-from difftest.runner.messages import INTERNAL
-from difftest.store import FINDINGS, VERDICTS, RunStore, StoredRun, read_run
+from difftest.results import FINDINGS, VERDICTS
+from difftest.results.outcomes import INTERNAL
+from difftest.store import RunStore, StoredRun, read_run
 from difftest.store.export import COMPARISON_FILE
-from difftest.triage.compare import compare_runs
-from difftest.triage.gate import compared_nothing, failures
-from difftest.triage.known import KnownIssue, label, review
-from difftest.triage.known_files import load_known
 
 _PANEL = "What fails the run"
 FailOnOption = Annotated[

@@ -9,9 +9,9 @@ from difftest.cli.terminal import complain
 from difftest.errors import UsageError
 from difftest.fuzz.campaign import LAG, Campaign, Wishes
 from difftest.program import Program
-from difftest.runner.settings import EAGER, BackendSpec
+from difftest.results import CaseRecord
+from difftest.settings import EAGER, BackendSpec
 from difftest.sources import select
-from difftest.store import CaseRecord
 from difftest.store.export import replace_file
 
 HELP = """Generate new programs and run them, for --budget (default: 10m) or up to --limit programs.

@@ -15,8 +15,9 @@ from difftest.cli.terminal import STYLES, console, print_table, printable, say
 from difftest.report import wording
 from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
 from difftest.report.summary import by_backend
-from difftest.runner.settings import EAGER
-from difftest.store import FINDINGS, VERDICTS, CaseRecord, Result, StoredRun
+from difftest.results import FINDINGS, VERDICTS, CaseRecord, Result
+from difftest.settings import EAGER
+from difftest.store import StoredRun
 from difftest.store.changes import Comparison
 
 _SECONDS_BETWEEN_LINES = 15

@@ -15,18 +15,18 @@ from typing import Annotated, Literal
 
 import typer
 
+from difftest.cache.reuse import Reuse
 from difftest.cli import ending, fuzz, options
 from difftest.cli import selection as select
 from difftest.cli.sweep import Sweep, replay
 from difftest.cli.terminal import Status, complain
 from difftest.cli.triage import triage
 from difftest.errors import UsageError
+from difftest.registry import choose_backends
 from difftest.runner.cluster.connection import Connection
 from difftest.runner.cluster.pool import ClusterPool, usable
 from difftest.runner.pool import Pool, cores
-from difftest.runner.registry import choose_backends
-from difftest.runner.reuse import Reuse
-from difftest.runner.settings import PROFILES, BackendSpec, Settings
+from difftest.settings import PROFILES, BackendSpec, Settings
 from difftest.store import RunStore
 from difftest.store.shards import Shard
 

@@ -9,7 +9,7 @@ import typer
 from difftest.errors import UsageError
 from difftest.program import Program
 from difftest.runner.pool import Pool
-from difftest.runner.settings import EAGER, BackendSpec, Settings
+from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case, Problem, load, select, unknown_operators
 from difftest.store.shards import Shard
 

@@ -6,20 +6,21 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from difftest.cache.reuse import Code, Reuse
+from difftest.ci.known import KnownIssue, label
 from difftest.cli.progress import Display
 from difftest.cli.selection import Chosen
 from difftest.cli.terminal import say
 from difftest.program import Program
 from difftest.report.wording import counted
-from difftest.runner.identity import identity, record
+from difftest.results import CaseRecord, Result
 from difftest.runner.lane import Sink
 from difftest.runner.pool import Pool
-from difftest.runner.reuse import Code, Reuse
-from difftest.runner.settings import EAGER, BackendSpec
+from difftest.settings import EAGER, BackendSpec
 from difftest.sources import Case
-from difftest.store import CaseRecord, Result, RunStore, StoredRun
+from difftest.store import RunStore, StoredRun
+from difftest.store.identity import identity, record
 from difftest.store.shards import SHARD
-from difftest.triage.known import KnownIssue, label
 
 _CASES_PER_COMMIT = 200
 

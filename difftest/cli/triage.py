@@ -13,10 +13,11 @@ import typer
 from difftest.cli import options
 from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, print_table, say
+from difftest.registry import choose_backends
+from difftest.results import FINDINGS
 from difftest.runner.pool import Pool, cores
-from difftest.runner.registry import choose_backends
-from difftest.runner.settings import EAGER, Settings
-from difftest.store import FINDINGS, StoredRun, read_run
+from difftest.settings import EAGER, Settings
+from difftest.store import StoredRun, read_run
 from difftest.store.database import differences
 from difftest.store.locks import locked
 from difftest.triage.findings import FOLDER, Finding, read_findings

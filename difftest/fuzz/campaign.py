@@ -9,11 +9,11 @@ from pathlib import Path
 
 from difftest.errors import UsageError
 from difftest.fuzz.steering import Steering
+from difftest.processes.workers import Worker
 from difftest.program import Program, case_id, format_row, parse_program
-from difftest.runner.messages import InternalFault, WorkerLost
-from difftest.runner.processes import Worker
+from difftest.results import FINDINGS, CaseRecord, Result
+from difftest.results.outcomes import InternalFault, WorkerLost
 from difftest.sources import Case
-from difftest.store import FINDINGS, CaseRecord, Result
 
 # A program is steered by the verdicts of all but this many before it, however many jobs there are. So the same seed
 # gives the same programs.

@@ -15,7 +15,8 @@ from difftest.report import payload, tables, wording
 from difftest.report.problems import problems
 from difftest.report.speedups import speedups_by_model, worst_results
 from difftest.report.summary import by_backend
-from difftest.store import FINDINGS, VERDICTS, StoredRun
+from difftest.results import FINDINGS, VERDICTS
+from difftest.store import StoredRun
 from difftest.store.changes import Comparison
 from difftest.store.export import replace_file
 from difftest.triage.findings import read_findings

@@ -5,11 +5,12 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
+from difftest.ci.status import failures
 from difftest.report.speedups import worst_results
-from difftest.runner.messages import INTERNAL
-from difftest.store import PASSED, Result, StoredRun
+from difftest.results import PASSED, Result
+from difftest.results.outcomes import INTERNAL
+from difftest.store import StoredRun
 from difftest.store.export import replace_file
-from difftest.triage.gate import failures
 
 JUNIT_FILE = "junit.xml"
 # XML cannot hold these, even as character references.

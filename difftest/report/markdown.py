@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from difftest.ci.status import compared_nothing, failures
 from difftest.report import wording
 from difftest.report.summary import by_backend
-from difftest.runner.messages import INTERNAL
-from difftest.store import VERDICTS, StoredRun
+from difftest.results import VERDICTS
+from difftest.results.outcomes import INTERNAL
+from difftest.store import StoredRun
 from difftest.store.export import replace_file
-from difftest.triage.gate import compared_nothing, failures
 
 SUMMARY_FILE = "summary.md"
 _MOST_ROWS = 30

@@ -14,7 +14,8 @@ from typing import Any
 from difftest.program import DTYPES
 from difftest.report.problems import Problem
 from difftest.report.speedups import left_out_as
-from difftest.store import VERDICTS, CaseRecord, Result, StoredRun
+from difftest.results import VERDICTS, CaseRecord, Result
+from difftest.store import StoredRun
 from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, folder_of
 
 CASES_PER_PARCEL = 256

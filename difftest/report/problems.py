@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from difftest.runner.symptoms import Symptom
-from difftest.store import FINDINGS, Result, StoredRun
+from difftest.results import FINDINGS, Result
+from difftest.results.symptoms import Symptom
+from difftest.store import StoredRun
 from difftest.triage.findings import Finding
 
 # The cases of one problem whose code and error profiles the report holds.

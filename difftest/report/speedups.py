@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from difftest.store import PASSED, VERDICTS, CaseRecord, Result, StoredRun
+from difftest.results import PASSED, VERDICTS, CaseRecord, Result
+from difftest.store import StoredRun
 
 
 def left_out_as(result: Result) -> str | None:

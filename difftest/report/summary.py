@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from difftest.report.speedups import Mean, worst_results
-from difftest.store import VERDICTS, Result, StoredRun
+from difftest.results import VERDICTS, Result
+from difftest.store import StoredRun
 
 
 @dataclass

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from difftest.report.problems import Problem
 from difftest.report.summary import Tally
-from difftest.store import FINDINGS, VERDICTS, CaseRecord, Result, StoredRun
+from difftest.results import FINDINGS, VERDICTS, CaseRecord, Result
+from difftest.store import StoredRun
 
 Worst = Mapping[tuple[str, str], Result]
 

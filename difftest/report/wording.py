@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from difftest.store import KnownRecord
+from difftest.results import KnownRecord
 from difftest.store.changes import Change, Comparison
 
 

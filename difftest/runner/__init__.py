@@ -1,1 +1,1 @@
-"""Running cases on backends. The coordinator imports no torch: all tensor work happens in workers."""
+"""Scheduling cases on workers, GPUs and nodes. Nothing here imports torch."""

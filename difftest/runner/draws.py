@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from difftest.program import Program
-from difftest.runner.messages import INTERNAL, OUT_OF_MEMORY, InternalFault, Outcome, Source, WorkerLost, failure
-from difftest.runner.outcomes import note_agreement
-from difftest.runner.settings import EAGER
+from difftest.results.combining import note_agreement
+from difftest.results.outcomes import INTERNAL, OUT_OF_MEMORY, InternalFault, Outcome, Source, WorkerLost, failure
+from difftest.settings import EAGER
 
 if TYPE_CHECKING:
     from difftest.runner.lane import Lane
@@ -37,7 +37,7 @@ class Draws:
         """Each backend's outcome, or the reason why this draw tests nothing."""
         lane = self._lane
         others = [label for label in others if label not in self.ended]
-        path = lane.exhibit if others else None
+        path = lane.draw_file if others else None
         eager = None if EAGER in self.ended else self._guarded(EAGER, "run_eager", source)
         if eager is not None and eager.verdict == "skipped":
             return eager
@@ -57,7 +57,7 @@ class Draws:
             if eager is not None and eager.verdict in ("crash", "timeout"):
                 self.ended[EAGER] = eager
             return judged
-        outcomes = {label: self._guarded(label, "check", lane.exhibit) for label in others}
+        outcomes = {label: self._guarded(label, "check", lane.draw_file) for label in others}
         if eager or judged:
             outcomes[EAGER] = eager or judged
         note_agreement(outcomes, {label: worker.spec.name for label, worker in lane.workers.items()})

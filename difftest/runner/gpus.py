@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from difftest.runner.gates import Memory
+from difftest.runner.limits import Memory
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 

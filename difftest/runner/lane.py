@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from difftest.processes.workers import Worker
 from difftest.program import Program, parse_program
+from difftest.results import COMPARED, Result
+from difftest.results.combining import against_floor, combined, is_lasting, may_have_corrupted, weakness
+from difftest.results.outcomes import INTERNAL, Footprint, InternalFault, Outcome, Plan, Source, WorkerLost, failure
 from difftest.runner.draws import Draws, answer, internal
-from difftest.runner.gates import Memory, Quiet
-from difftest.runner.messages import INTERNAL, Footprint, InternalFault, Outcome, Plan, Source, WorkerLost, failure
-from difftest.runner.outcomes import against_floor, combined, is_lasting, may_have_corrupted, weakness
-from difftest.runner.processes import Worker
-from difftest.runner.settings import EAGER, Settings
-from difftest.store import COMPARED, Result
+from difftest.runner.limits import Memory, Quiet
+from difftest.settings import EAGER, Settings
 
 Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
 # Told when a case has ended: what each backend newly used, and the backends whose results another run would repeat.
@@ -29,7 +29,7 @@ class Lane:
     """By label, eager first."""
     settings: Settings
     device: str
-    exhibit: Path
+    draw_file: Path
     quiet: Quiet
     memory: Memory
     witness: Witness | None = None
@@ -47,7 +47,7 @@ class Lane:
                 self._find_floor(label)
         _CaseRun(self, case, program, done, sink).run()
         with self.quiet.working():
-            self.exhibit.unlink(missing_ok=True)
+            self.draw_file.unlink(missing_ok=True)
             for worker in self.workers.values():
                 worker.recycle()
 

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
+from difftest.cache.folder import kernels_bound
+from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
+from difftest.processes.workers import LocalWorker, Nursery, ProcessWorker, Stopped, Worker
 from difftest.program import Program
-from difftest.runner.gates import Memory, Quiet, available_memory
+from difftest.results.outcomes import Hello, InternalFault, WorkerLost
 from difftest.runner.gpus import VISIBLE, GpuMemory, visible_gpus
-from difftest.runner.kernel_cache import trim_kernels
 from difftest.runner.lane import Lane, Sink, Witness
-from difftest.runner.messages import Hello, InternalFault, WorkerLost
-from difftest.runner.processes import LocalWorker, Nursery, ProcessWorker, Stopped, Worker
-from difftest.runner.settings import EAGER, BackendSpec, Settings
-from difftest.store.cache_folder import kernels_bound
+from difftest.runner.limits import Memory, Quiet, available_memory
+from difftest.settings import EAGER, BackendSpec, Settings
 
 _WORKER_BYTES = 2**29
 # Starting a lane costs about as much as this many cases.
@@ -231,9 +231,11 @@ class Pool:
             count = len(self._lanes)
             site = self._sites[count % len(self._sites)]
             workers = site.workers if count < len(self._sites) else self._more_workers(site.gpu)
-            exhibit = self.nursery.scratch / f"lane-{count}.pt"
+            draw_file = self.nursery.scratch / f"lane-{count}.pt"
             self._lanes.append(
-                Lane(workers, self.settings, self.hellos[EAGER].device, exhibit, site.quiet, site.memory, self.witness)
+                Lane(
+                    workers, self.settings, self.hellos[EAGER].device, draw_file, site.quiet, site.memory, self.witness
+                )
             )
         return self._lanes[number]
 

@@ -3,19 +3,5 @@
 from difftest.store.database import RunStore, StoredRun, read_run
 from difftest.store.export import write_results
 from difftest.store.merging import merge
-from difftest.store.records import COMPARED, FINDINGS, PASSED, VERDICTS, CaseRecord, KnownRecord, Result
 
-__all__ = [
-    "COMPARED",
-    "FINDINGS",
-    "PASSED",
-    "VERDICTS",
-    "CaseRecord",
-    "KnownRecord",
-    "Result",
-    "RunStore",
-    "StoredRun",
-    "merge",
-    "read_run",
-    "write_results",
-]
+__all__ = ["RunStore", "StoredRun", "merge", "read_run", "write_results"]

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from difftest.store.records import Result
+from difftest.results import Result
 
 
 class Listings(Mapping[tuple[str, str], str]):

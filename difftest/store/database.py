@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from difftest.errors import UsageError
+from difftest.results import CaseRecord, KnownRecord, Result
 from difftest.store.changes import Comparison
 from difftest.store.compact import Listings, parse_results
 from difftest.store.export import RESULTS_FILE, result_line, write_results
 from difftest.store.locks import locked
-from difftest.store.records import CaseRecord, KnownRecord, Result
 
 FORMAT_VERSION = 1
 DATABASE_FILE = "run.sqlite"

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from difftest.errors import UsageError
+from difftest.results import CaseRecord, Result
 from difftest.store.changes import Comparison
-from difftest.store.records import CaseRecord, Result
 
 RESULTS_FILE = "results.jsonl"
 COMPARISON_FILE = "comparison.json"

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from difftest.errors import UsageError
+from difftest.results import KnownRecord
 from difftest.store.database import StoredRun, differences
-from difftest.store.records import KnownRecord
 from difftest.store.shards import SHARD, Shard, shards_in
 
 _PARTS = ("backends", "cases", "values", "timing", SHARD)

@@ -1,1 +1,1 @@
-"""From results to bug reports: grouping, reduction, blame, reproducers, known issues and comparing runs."""
+"""From results to bug reports: grouping, reduction, blame and reproducers."""

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from difftest.runner.investigation import Blame
+from difftest.backend.investigation import Blame
+from difftest.results.combining import may_have_corrupted
 from difftest.runner.lane import Lane
-from difftest.runner.outcomes import may_have_corrupted
 from difftest.runner.pool import Pool
-from difftest.runner.settings import EAGER
-from difftest.triage.bench import Bench
+from difftest.settings import EAGER
 from difftest.triage.findings import Finding, write_finding
 from difftest.triage.grouping import Cause, Failure
 from difftest.triage.investigate import Study, finding_of, study, write_up
+from difftest.triage.probe import Probe
 
 
 class Triage:
@@ -97,11 +97,11 @@ class Triage:
         def work(lane: Lane) -> None:
             while (failure := self._take()) is not None:
                 label = failure.result.backend
-                bench = Bench(lane, label)
-                found = study(failure, bench, budget)
+                probe = Probe(lane, label)
+                found = study(failure, probe, budget)
                 finding = finding_of(found, pool.hellos[EAGER].versions | pool.hellos[label].versions)
                 if self._file(found, finding) is finding:
-                    write_up(self.folder, found, finding, bench, pool.nursery, pool.hellos[EAGER])
+                    write_up(self.folder, found, finding, probe, pool.nursery, pool.hellos[EAGER])
                     with self._changed:
                         self._written.add(finding.id)
                         write_finding(self.folder, finding)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from difftest.errors import UsageError
-from difftest.store import FINDINGS
+from difftest.results import FINDINGS
 from difftest.store.export import replace_file
 
 FORMAT_VERSION = 1

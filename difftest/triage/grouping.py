@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 
 from difftest.aten import InvalidCall
 from difftest.aten.tables import base_name
+from difftest.backend.investigation import Blame
 from difftest.inputs import NotRunnable, prepare
 from difftest.program import Program, parse_program
-from difftest.runner.investigation import Blame
-from difftest.runner.symptoms import STRUCTURAL, Symptom
-from difftest.store import FINDINGS, CaseRecord, Result, StoredRun
+from difftest.results import FINDINGS, CaseRecord, Result
+from difftest.results.symptoms import STRUCTURAL, Symptom
+from difftest.store import StoredRun
+from difftest.triage.features import THEME_TRAITS, outline, traits, value_traits
 from difftest.triage.passes import SMALL
 from difftest.triage.patterns import UNTOLD, compatible, pattern
 from difftest.triage.reducer import Reducer
-from difftest.triage.traits import THEME_TRAITS, outline, traits, value_traits
 
 # An error message of this length says more about its cause than the operator does.
 _TELLING_MESSAGE = 60

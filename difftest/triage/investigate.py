@@ -11,21 +11,21 @@ from typing import Any
 
 from difftest.aten import InvalidCall
 from difftest.aten.tables import base_name
+from difftest.backend.investigation import Blame, Notebook
 from difftest.inputs import NotRunnable, draw, draws, prepare
+from difftest.processes.workers import Nursery, Stopped
 from difftest.program import format_program
 from difftest.program.literals import MAX_LINE
-from difftest.runner.investigation import Blame, Notebook
-from difftest.runner.messages import Hello, Outcome
-from difftest.runner.processes import Nursery, Stopped
-from difftest.runner.settings import EAGER
-from difftest.runner.symptoms import VALUES, Symptom
+from difftest.results.outcomes import Hello, Outcome
+from difftest.results.symptoms import VALUES, Symptom
+from difftest.settings import EAGER
 from difftest.store.export import replace_file
 from difftest.triage import reproducer
-from difftest.triage.bench import Bench
 from difftest.triage.draft import draft
 from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, Finding, folder_of
 from difftest.triage.grouping import Cause, Failure
 from difftest.triage.passes import reduce
+from difftest.triage.probe import Probe
 from difftest.triage.reducer import Reducer
 from difftest.triage.specimen import Specimen
 
@@ -65,14 +65,14 @@ def _as_it_ran(failure: Failure) -> Specimen:
     return Specimen.of(prepared.dense().program, draw(prepared.program, result.seed, which))
 
 
-def study(failure: Failure, bench: Bench, budget: float) -> Study:
+def study(failure: Failure, probe: Probe, budget: float) -> Study:
     started = time.monotonic()
     try:
         specimen = _as_it_ran(failure)
     except (InvalidCall, NotRunnable) as error:
         return _not_again(failure, Outcome("skipped", {"reason": str(error)}), started)
     for attempt in range(_TRIES):
-        outcome = bench.probe(specimen)
+        outcome = probe.run(specimen)
         if failure.symptom.resembles(Symptom.of(outcome.verdict, outcome.fields)):
             outcome.fields["flaky"] = bool(attempt or outcome.fields.get("flaky"))
             break
@@ -80,7 +80,7 @@ def study(failure: Failure, bench: Bench, budget: float) -> Study:
         # Code that leaves its buffers gives wrong values in one process and kills another.
         if {outcome.verdict, failure.symptom.verdict} != {"crash", "mismatch"}:
             return _not_again(failure, outcome, started)
-    reducer = Reducer(bench, specimen, outcome, failure.theme, time.monotonic() + budget)
+    reducer = Reducer(probe, specimen, outcome, failure.theme, time.monotonic() + budget)
     fault = None
     try:
         finished = reduce(reducer)
@@ -100,8 +100,8 @@ def study(failure: Failure, bench: Bench, budget: float) -> Study:
         "compilations": reducer.compilations,
         "fault": fault,
     }
-    if bench.exhibit(best):
-        found.blame, found.notebook = bench.blame(reducer.symptom, reducer.outcome.fields["reason"])
+    if probe.focus(best):
+        found.blame, found.notebook = probe.blame(reducer.symptom, reducer.outcome.fields["reason"])
     return found
 
 
@@ -149,19 +149,19 @@ def _program_text(found: Study, name: str) -> str:
     return f"# Its values are too many to write out here. {SCRIPT} has them.\n{format_program(found.specimen.program)}"
 
 
-def write_up(run: Path, found: Study, finding: Finding, bench: Bench, nursery: Nursery, hello: Hello) -> None:
-    """Write all of a finding's files but its record. The study must be the bench's last."""
+def write_up(run: Path, found: Study, finding: Finding, probe: Probe, nursery: Nursery, hello: Hello) -> None:
+    """Write all of a finding's files but its record. The study must be the probe's last."""
     folder, program = folder_of(run, finding), _program_text(found, finding.id)
     replace_file(folder / PROGRAM, ["Format: 1\n", program])
-    script, files = _script(found, finding, bench)
+    script, files = _script(found, finding, probe)
     for name, content in files.items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
     if script is not None:
         replace_file(folder / SCRIPT, [script])
-        limit, tries = bench.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
+        limit, tries = probe.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
         finding.reproducer = reproducer.confirm(folder / SCRIPT, found.outcome.verdict, nursery, limit, tries)
     eager = (
-        Bench(bench.lane, EAGER).probe(found.specimen).fields
+        Probe(probe.lane, EAGER).run(found.specimen).fields
         if found.specimen and found.outcome.fields.get("worst")
         else {}
     )
@@ -170,20 +170,20 @@ def write_up(run: Path, found: Study, finding: Finding, bench: Bench, nursery: N
     finding.seconds = round(time.monotonic() - found.started, 1)
 
 
-def _script(found: Study, finding: Finding, bench: Bench) -> tuple[str | None, dict[str, str | bytes]]:
+def _script(found: Study, finding: Finding, probe: Probe) -> tuple[str | None, dict[str, str | bytes]]:
     """The text of the reproducer, and the files that go beside it."""
     generated: dict[str, str | bytes] = {"generated.txt": found.outcome.code} if found.outcome.code else {}
-    part = bench.script(found.blame) if found.specimen else "the failure did not happen again"
+    part = probe.script(found.blame) if found.specimen else "the failure did not happen again"
     evidence = None
     if not isinstance(part, str) and found.outcome.verdict == "mismatch":
-        evidence = bench.evidence(_TRIES)
+        evidence = probe.evidence(_TRIES)
         part = part if evidence else "the failure did not happen again"
     if isinstance(part, str):
         finding.reproducer = {"confirmed": False, "problem": part}
         return None, generated
     assert found.specimen is not None
-    timeout, symptom = bench.lane.settings.timeout, Symptom.of(found.outcome.verdict, found.outcome.fields)
+    timeout, symptom = probe.lane.settings.timeout, Symptom.of(found.outcome.verdict, found.outcome.fields)
     text = reproducer.source(
-        finding.title, found.specimen, bench.device, part, symptom, finding.reason, evidence, timeout
+        finding.title, found.specimen, probe.device, part, symptom, finding.reason, evidence, timeout
     )
     return text, {Path(name).name: content for name, content in part.files.items()} or generated

@@ -12,8 +12,8 @@ from torch import Tensor
 from difftest.aten.source import literal
 from difftest.inputs.tensors import storage_of
 from difftest.program import TensorSpec
+from difftest.triage.features import layout_traits
 from difftest.triage.specimen import numbers, period
-from difftest.triage.traits import layout_traits
 
 _LONGEST_LIST = 256
 _MOST_EXCEPTIONS = 16

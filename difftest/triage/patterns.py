@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from difftest.runner.symptoms import STRUCTURAL
+from difftest.results.symptoms import STRUCTURAL
 
 UNTOLD = "too small to tell"
 NONE = "none"

@@ -18,9 +18,9 @@ from difftest.inputs.resizing import Resizer
 from difftest.inputs.tensors import storage_of
 from difftest.oracle.elements import same_bits
 from difftest.program import Program, format_program
-from difftest.runner.messages import Outcome
-from difftest.runner.symptoms import Symptom
-from difftest.store import FINDINGS
+from difftest.results import FINDINGS
+from difftest.results.outcomes import Outcome
+from difftest.results.symptoms import Symptom
 from difftest.triage.patterns import NONE, UNTOLD, pattern
 from difftest.triage.specimen import Focus, Specimen, carried
 
@@ -32,7 +32,7 @@ _MANY_ELEMENTS = 2**17
 class Prober(Protocol):
     device: str
 
-    def probe(self, specimen: Specimen) -> Outcome: ...
+    def run(self, specimen: Specimen) -> Outcome: ...
 
     def intermediates(self, specimen: Specimen) -> dict[str, Any]: ...
 
@@ -126,7 +126,7 @@ class Reducer:
                 for _ in range(self._tries):
                     if time.monotonic() > self.deadline:
                         raise OutOfTime
-                    outcome = self.prober.probe(specimen)
+                    outcome = self.prober.run(specimen)
                     answers.add(self._judge(outcome))
                     if Answer.SAME in answers:
                         self.best, self.outcome = specimen, outcome

@@ -10,11 +10,11 @@ from contextlib import closing
 
 import pytest
 
-from difftest.runner.messages import INTERNAL, Outcome, failure
-from difftest.runner.outcomes import is_lasting
-from difftest.runner.stamps import stamp
-from difftest.runner.surroundings import surroundings
-from difftest.store.cache import Cache
+from difftest.cache.database import Cache
+from difftest.cache.environment import surroundings
+from difftest.cache.fingerprints import stamp
+from difftest.results.combining import is_lasting
+from difftest.results.outcomes import INTERNAL, Outcome, failure
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and ELF libraries")
 
@@ -25,7 +25,7 @@ def python(source, folder, **env):
 
 
 def footprint(action, folder):
-    source = f"from difftest.runner.footprint import Tracker\nt = Tracker(True)\n{action}\nfound = vars(t.whole())\n"
+    source = f"from difftest.cache.footprint import Tracker\nt = Tracker(True)\n{action}\nfound = vars(t.whole())\n"
     return json.loads(python(f"{source}import json\nprint(json.dumps(found))", folder))
 
 
@@ -116,7 +116,7 @@ def test_what_lasts(outcome, lasts):
 def test_processes_share_the_database(tmp_path):
     source = """
 import os, pathlib
-from difftest.store.cache import Cache
+from difftest.cache.database import Cache
 cache = Cache(pathlib.Path())
 for n in range(50):
     cache.put({f"{os.environ['WHO']} {n}": n})
@@ -169,7 +169,7 @@ def apart(tmp_path):
     return {name: tmp_path / name for name in names}
 
 
-USE = "import os\nfrom difftest.runner.kernel_cache import *\nuse_kernel_cache()\n"
+USE = "import os\nfrom difftest.cache.kernels import *\nuse_kernel_cache()\n"
 WHERE = USE + "print(os.environ['TORCHINDUCTOR_CACHE_DIR'], end='')"
 
 
@@ -196,7 +196,7 @@ def test_trimming_and_clearing_spare_other_work_and_kernels_in_use(cli, tmp_path
         os.utime(folder / name, (age, age))
     Cache(apart["DIFFTEST_CACHE_DIR"]).close()
     assert python(USE + "print(trim_kernels(1))", tmp_path, **apart) == "False\n"
-    python("from difftest.runner.kernel_cache import *\ntrim_kernels(2**20)", tmp_path, **apart)
+    python("from difftest.cache.kernels import *\ntrim_kernels(2**20)", tmp_path, **apart)
     assert os.listdir(folder) == ["new"]
     assert "1.0 MiB" in cli("cache", env=apart).stdout
     assert cli("cache", "--clear", env=apart).status == 0

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from difftest.fuzz.campaign import Campaign, Wishes
 from difftest.program import parse_program
-from difftest.runner.messages import InternalFault
+from difftest.results.outcomes import InternalFault
 
 PROGRAM = parse_program("x = T([2], f32)\nr = aten.neg.default(x)\nreturn r")
 

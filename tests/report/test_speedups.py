@@ -4,7 +4,7 @@ import pytest
 from stored_runs import case, result, store
 
 from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
-from difftest.runner.outcomes import against_floor
+from difftest.results.combining import against_floor
 
 
 def test_means_leave_out_what_measures_no_work_and_weigh_a_models_calls(tmp_path):

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from difftest.registry import choose_backends
+from difftest.results.combining import combined, note_agreement
+from difftest.results.outcomes import OUT_OF_MEMORY, Outcome, WorkerLost
 from difftest.runner.draws import Draws
-from difftest.runner.gates import Quiet
-from difftest.runner.messages import OUT_OF_MEMORY, Outcome, WorkerLost
-from difftest.runner.outcomes import combined, note_agreement
-from difftest.runner.registry import choose_backends
-from difftest.runner.timing import measure, median_interval
+from difftest.runner.limits import Quiet
+from difftest.worker.timing import measure, median_interval
 
 
 def test_the_interval_holds_the_true_median_95_times_in_100():

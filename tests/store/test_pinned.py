@@ -5,12 +5,12 @@ import struct
 from dataclasses import asdict
 from pathlib import Path
 
+from difftest.ci.known_files import load_known
 from difftest.sources import load
 from difftest.sources.values import read_values
 from difftest.store.changes import Comparison
 from difftest.triage.findings import read_findings
 from difftest.triage.grouping import Cause
-from difftest.triage.known_files import load_known
 
 PINNED = Path(__file__).parent / "pinned"
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from difftest.errors import UsageError
-from difftest.store import CaseRecord, Result, RunStore, merge, read_run
+from difftest.results import CaseRecord, Result
+from difftest.store import RunStore, merge, read_run
 
 
 def stored(folder, case="a", seed=0, **fields):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from difftest.inputs import draw
 from difftest.program import parse_program
-from difftest.runner.messages import failure
+from difftest.results.outcomes import failure
 from difftest.triage.reducer import Reducer
 from difftest.triage.specimen import Specimen
 

@@ -9,7 +9,7 @@ import jax
 from torch import Tensor
 
 from difftest.backend import Target
-from difftest.runner.investigation import Script
+from difftest.backend.investigation import Script
 
 from ..compile import Options
 from ..graph import Functional, Layout

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 
 from difftest.aten.source import literal
-from difftest.runner.investigation import Script
+from difftest.backend.investigation import Script
 
 from ..decompositions import in_core, is_widened
 from ..graph import Functional, Layout, Meta, Region, constant

@@ -7,17 +7,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from difftest.cache.folder import kernels_bound
+from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
+from difftest.processes.workers import Nursery
 from difftest.program import Program
-from difftest.runner.cluster.cargo import Cargo
-from difftest.runner.identity import build
-from difftest.runner.kernel_cache import trim_kernels
-from difftest.runner.messages import Hello
+from difftest.results import Result
+from difftest.results.outcomes import Hello
+from difftest.runner.cluster.uploads import Upload
 from difftest.runner.pool import Pool
-from difftest.runner.processes import Nursery
-from difftest.runner.settings import Settings
-from difftest.store import Result
-from difftest.store.cache_folder import kernels_bound
+from difftest.settings import Settings
+from difftest.store.identity import build
 
 Batch = tuple[Sequence[Result], Mapping[tuple[str, str], str]]
 """What a lane gives its sink."""
@@ -44,12 +44,12 @@ class Agent:
         """It takes no arguments, so that any release can answer."""
         return build()
 
-    def start(self, backends: Sequence[Cargo], settings: Settings, cores: int) -> Offer:
+    def start(self, backends: Sequence[Upload], settings: Settings, cores: int) -> Offer:
         specs = []
-        for cargo in backends:
+        for upload in backends:
             folder = tempfile.mkdtemp(dir=self._files.scratch)
-            specs.append(cargo.unpack(Path(folder)))
-            if cargo.files and cargo.spec.name == "compile":
+            specs.append(upload.unpack(Path(folder)))
+            if upload.files and upload.spec.name == "compile":
                 sys.path.insert(0, folder)  # workers inherit it
         pool = self._pool = Pool(specs, settings)
         try:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from difftest.errors import UsageError
+from difftest.processes.workers import Stopped
+from difftest.results.outcomes import InternalFault
 from difftest.runner.cluster.agent import Agent
-from difftest.runner.messages import InternalFault
-from difftest.runner.processes import Stopped
 
 _SECONDS_TO_CONNECT = 10.0
 _SECONDS_TO_CLOSE = 10.0

@@ -9,19 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from difftest.errors import UsageError
+from difftest.processes.workers import Stopped
 from difftest.program import Program
+from difftest.results import Result
+from difftest.results.outcomes import Hello, InternalFault
 from difftest.runner.cluster.agent import Batch, Offer
-from difftest.runner.cluster.cargo import pack, values_of
 from difftest.runner.cluster.connection import Connection, Machine, NodeLost
-from difftest.runner.cluster.roster import KillsNodes, Node, Roster
-from difftest.runner.identity import build
+from difftest.runner.cluster.placement import KillsNodes, Node, Placement
+from difftest.runner.cluster.uploads import pack, values_of
 from difftest.runner.lane import Sink
-from difftest.runner.messages import Hello, InternalFault
 from difftest.runner.pool import Feed, Pool, in_threads
-from difftest.runner.processes import Stopped
-from difftest.runner.settings import EAGER, BackendSpec, Settings
-from difftest.store import Result
+from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.store.database import differences
+from difftest.store.identity import build
 from difftest.store.merging import joined
 
 LOST_NODES = "lost nodes"
@@ -79,7 +79,7 @@ class ClusterPool(Pool):
         jobs: int | None,
         tell: Callable[[str], None],
     ) -> None:
-        self._cargo = [pack(spec) for spec in specs]
+        self._uploads = [pack(spec) for spec in specs]
         super().__init__([BackendSpec(EAGER)], replace(settings, device="cpu"))
         self.settings = settings
         self._connection, self._machines, self._jobs, self._tell = connection, machines, jobs or 0, tell
@@ -99,7 +99,7 @@ class ClusterPool(Pool):
             if (theirs := node.call("build", timeout=_SECONDS_TO_PLACE)) != self._build:
                 offer = Offer(problem=f"its difftest build is {theirs}, and this one is {self._build}")
             else:
-                offer = node.call("start", self._cargo, self.settings, machine.cores)
+                offer = node.call("start", self._uploads, self.settings, machine.cores)
         except InternalFault as fault:
             offer = Offer(problem=f"difftest does not start there: {str(fault).strip().splitlines()[-1]}")
         except NodeLost:
@@ -160,24 +160,24 @@ class ClusterPool(Pool):
             node.lanes = 1
         for _ in range(jobs - len(self._offers)):
             min(self._offers, key=lambda node: node.lanes / self._offers[node].lanes).lanes += 1
-        roster = Roster(list(self._offers), self._revive, self._tell)
+        placement = Placement(list(self._offers), self._revive, self._tell)
         pending = Feed(cases, deadline)
 
         # A thread keeps its case until some lane has run it: a fuzzer's other threads may be waiting for the verdicts.
         def feed() -> None:
             for case in pending:
-                for results, code in self._run_case(roster, *case, done):
+                for results, code in self._run_case(placement, *case, done):
                     sink(results, code)
 
         in_threads([feed] * jobs)
 
     def _run_case(
-        self, roster: Roster, case: str, program: Program, done: Collection[tuple[str, str, str]]
+        self, placement: Placement, case: str, program: Program, done: Collection[tuple[str, str, str]]
     ) -> list[Batch]:
         settings = self.settings
         keys = list(itertools.product([case], self.hellos, settings.values))
         try:
-            return roster.run(case, program, values_of(program), {key for key in keys if key in done})
+            return placement.run(case, program, values_of(program), {key for key in keys if key in done})
         except KillsNodes as error:
             self._tell(f"gave up on the case {case}: {error}")
             lost = Result(case, EAGER, "", "skipped", str(error), LOST_NODES, device=settings.device)

@@ -12,9 +12,9 @@ from difftest.inputs.drawing import constrained
 from difftest.inputs.editing import recorded
 from difftest.inputs.gradients import refit_gradients
 from difftest.program import DTYPES, Call, Program, Ref, Symbol, TensorSpec, format_value
+from difftest.triage.features import default_of, is_default, layout_traits
 from difftest.triage.passes.calls import pruned
 from difftest.triage.reducer import Answer, Reducer
-from difftest.triage.traits import default_of, is_default, layout_traits
 
 # The plainest value of the arguments that have no default.
 _NEUTRAL = {"stride": 1, "dilation": 1, "kernel_size": 1, "padding": 0, "output_padding": 0, "pad": 0}

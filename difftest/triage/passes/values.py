@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from difftest.oracle.elements import same_bits
+from difftest.triage.features import value_traits
 from difftest.triage.reducer import Answer, Reducer
 from difftest.triage.specimen import numbers
-from difftest.triage.traits import value_traits
 
 _FEW = 64
 _MOST_TRIES = 64

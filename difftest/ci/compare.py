@@ -1,0 +1,175 @@
+"""What changed between two runs, and which of the changes are regressions."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from difftest.ci.speed import Timing, is_slower, margin, stall
+from difftest.errors import UsageError
+from difftest.results import FINDINGS, PASSED, CaseRecord, Result
+from difftest.results.symptoms import Symptom
+from difftest.settings import EAGER
+from difftest.store import StoredRun
+from difftest.store.changes import KINDS, Change, Comparison, Speed
+from difftest.store.database import differences
+from difftest.store.merging import is_mixed
+
+_INPUTS = ("seed", "dtype", "full-size", "device")
+_CLOCK = ("dtype", "full-size", "device", "hardware", "threads")
+# A backend that refuses or hangs gives no wrong answer. Memory corruption shows now as a crash, now as a mismatch.
+_GRAVE = ("mismatch", "crash")
+# The largest error is one element's, and moves with the order of a sum. It must grow by these factors to count.
+_WITH_VERDICT, _WITHOUT_VERDICT = 2, 8
+
+_Pair = tuple[Result, Result]
+
+
+def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -> Comparison:
+    """Raises `UsageError` if the runs have no result in common, or none but eager's when both have other backends."""
+    before, after = ({result.key: result for result in run.results} for run in (old, new))
+    pairs = [(before[key], result) for key, result in after.items() if key in before]
+    with_compilers = len(old.backends) > 1 and len(new.backends) > 1
+    if not any(result.backend != EAGER or not with_compilers for _, result in pairs):
+        raise UsageError(f"{old_name} and {new_name} have no case in common on the same backend and value profile")
+    first, second = old.meta["identity"], new.meta["identity"]
+    other_inputs, other_clock = ([k for k in keys if first.get(k) != second.get(k)] for keys in (_INPUTS, _CLOCK))
+
+    flaky = {(result.case, result.backend) for result in (*old.results, *new.results) if result.flaky}
+    changes = []
+    for was, now in pairs:
+        found = _verdict_change(was, now, (now.case, now.backend) in flaky)
+        if found is None and not other_inputs:
+            found = _accuracy_change(was, now)
+        if found is not None:
+            changes.append(_change(new.cases, was, now, *found))
+    for key, result in after.items():
+        if key not in before and result.verdict in FINDINGS:
+            changes.append(_change(new.cases, None, result, "new finding", False, _outcome(result)))
+
+    speeds = {}
+    mixed = is_mixed(first) or is_mixed(second)
+    for backend in new.backends if not (other_clock or mixed) else ():
+        if backend != EAGER and (timed := _timed([pair for pair in pairs if pair[1].backend == backend])):
+            timings = [timing for _, timing in timed]
+            ratio = statistics.geometric_mean(later.speedup / earlier.speedup for earlier, later in timings)
+            speeds[backend] = Speed(len(timed), ratio, margin(timings), stall(timings))
+            changes += _speed_changes(new.cases, timed, speeds[backend])
+
+    caveats = []
+    if other_inputs:
+        caveats.append(f"The runs differ in {' and '.join(other_inputs)}, so a change need not be a backend's doing.")
+    if other_clock:
+        caveats.append(f"Speed is not compared, because the runs differ in {' and '.join(other_clock)}.")
+    elif mixed:
+        caveats.append("Speed is not compared, because the runs' cases were spread over different hardware.")
+    elif cached := len({(now.case, now.backend) for _, now in pairs if now.cached and now.speedup}):
+        caveats.append(f"{cached:,} timings of {new_name} are from the cache and not compared: run it with --no-cache.")
+    return Comparison(
+        old=old_name,
+        new=new_name,
+        differences=differences(first, second),
+        caveats=caveats,
+        shared=len(pairs),
+        only_old=_cases_by_backend(before, after),
+        only_new=_cases_by_backend(after, before),
+        speed=speeds,
+        changes=_distinct(changes),
+    )
+
+
+def _change(
+    cases: Mapping[str, CaseRecord], old: Result | None, new: Result, kind: str, is_worse: bool, detail: str
+) -> Change:
+    return Change(
+        kind=kind,
+        regression=is_worse and new.known is None,
+        case=new.case,
+        title=cases[new.case].title,
+        backend=new.backend,
+        values=new.values,
+        old=old.verdict if old else None,
+        new=new.verdict,
+        detail=detail,
+        known=new.known,
+    )
+
+
+def _outcome(result: Result) -> str:
+    return f"{result.verdict}: {result.reason}" if result.reason else result.verdict
+
+
+def _verdict_change(old: Result, new: Result, is_flaky: bool) -> tuple[str, bool, str] | None:
+    """The kind of change, whether it is for the worse, and its description."""
+    was_wrong, is_wrong = old.verdict in FINDINGS, new.verdict in FINDINGS
+    was_right, is_right = old.verdict in PASSED, new.verdict in PASSED
+    detail = f"was {old.verdict}, now {_outcome(new)}"
+    if (was_right and is_right) or Symptom.of(old.verdict, vars(old)) == Symptom.of(new.verdict, vars(new)):
+        return None
+    if is_wrong and is_flaky:
+        return "flaky", False, detail
+    if is_wrong:
+        is_broken = not was_wrong or (new.verdict in _GRAVE and old.verdict not in _GRAVE)
+        return "broken" if is_broken else "fails differently", is_broken, detail
+    if is_right and was_wrong:
+        return "flaky" if is_flaky else "fixed", False, f"now {new.verdict}, was {_outcome(old)}"
+    if is_right:
+        return "newly compared", False, detail
+    return ("no longer compared", was_right, detail) if was_right or was_wrong else None
+
+
+def _accuracy_change(old: Result, new: Result) -> tuple[str, bool, str] | None:
+    if old.verdict not in PASSED or new.verdict not in PASSED:
+        return None
+    detail = f"was {old.verdict}, now {_outcome(new)}"
+    if old.ref_max_ulp is not None and new.ref_max_ulp is not None:
+        detail = f"{old.ref_max_ulp:.3g} ULP from the reference, then {new.ref_max_ulp:.3g}; {detail}"
+    if _is_less_accurate(old, new):
+        return "less accurate", new.verdict == "imprecise", detail
+    return ("more accurate", False, detail) if _is_less_accurate(new, old) else None
+
+
+def _is_less_accurate(first: Result, second: Result) -> bool:
+    falls = (first.verdict, second.verdict) == ("match", "imprecise")
+    if first.ref_max_ulp is None or second.ref_max_ulp is None:
+        return falls
+    if falls:
+        return second.ref_max_ulp > _WITH_VERDICT * first.ref_max_ulp
+    return first.verdict == second.verdict and second.ref_max_ulp > _WITHOUT_VERDICT * max(first.ref_max_ulp, 1)
+
+
+def _timed(pairs: Sequence[_Pair]) -> list[tuple[_Pair, tuple[Timing, Timing]]]:
+    """One entry for each case, whose profiles carry the same timing."""
+    timed: dict[str, tuple[_Pair, tuple[Timing, Timing]]] = {}
+    for old, new in pairs:
+        if new.cached:  # it was measured at another time, so it says nothing about this run
+            continue
+        if old.elements == new.elements and (then := Timing.of(old)) and (now := Timing.of(new)):
+            timed.setdefault(new.case, ((old, new), (then, now)))
+    return list(timed.values())
+
+
+def _speed_changes(
+    cases: Mapping[str, CaseRecord], timed: Sequence[tuple[_Pair, tuple[Timing, Timing]]], noise: Speed
+) -> Iterator[Change]:
+    for pair, (then, now) in timed:
+        detail = f"{then.time:,.0f} us, then {now.time:,.0f}; speedup {then.speedup:.3g}x, then {now.speedup:.3g}x"
+        if is_slower(then, now, noise.margin, noise.margin_us):
+            yield _change(cases, *pair, "slower", True, detail)
+        elif is_slower(now, then, noise.margin, noise.margin_us):
+            yield _change(cases, *pair, "faster", False, detail)
+
+
+def _cases_by_backend(
+    ours: Mapping[tuple[str, str, str], Result], theirs: Mapping[tuple[str, str, str], Result]
+) -> dict[str, list[str]]:
+    found: dict[str, set[str]] = {}
+    for case, backend, _ in ours.keys() - theirs.keys():
+        found.setdefault(backend, set()).add(case)
+    return {backend: sorted(found[backend]) for backend in sorted(found)}
+
+
+def _distinct(changes: Sequence[Change]) -> list[Change]:
+    """Regressions first. A change that several profiles show is listed once."""
+    found: dict[tuple[str, str, str, str], Change] = {}
+    for change in sorted(changes, key=lambda c: (not c.regression, KINDS.index(c.kind), c.backend, c.title, c.values)):
+        found.setdefault((change.kind, change.case, change.backend, change.new), change)
+    return list(found.values())

@@ -1,0 +1,30 @@
+"""What fails a run. Its exit status and its files for CI all follow from this."""
+
+from difftest.results import COMPARED, FINDINGS
+from difftest.settings import EAGER
+from difftest.store import StoredRun
+
+DEFAULT_FAIL_ON = ("mismatch", "crash")
+
+
+def failures(run: StoredRun) -> dict[tuple[str, str], str]:
+    """Why each case and backend that fails the run does so."""
+    found: dict[tuple[str, str], str] = {}
+    fail_on = run.fail_on
+    if (comparison := run.comparison) is not None:
+        for change in comparison.regressions:
+            if fail_on is None or change.new in fail_on:
+                found.setdefault((change.case, change.backend), f"{change.kind}: {change.detail}")
+        return found
+    for result in run.results:
+        if result.known is None and result.verdict in (DEFAULT_FAIL_ON if fail_on is None else fail_on):
+            found.setdefault((result.case, result.backend), f"{result.verdict}: {result.reason}")
+    return found
+
+
+def compared_nothing(run: StoredRun) -> str | None:
+    """The complaint, if the run says nothing about the backends that were asked for. Eager alone does not count."""
+    asked = [result for result in run.results if result.backend != EAGER or len(run.backends) == 1]
+    if any(result.verdict in (*COMPARED, *FINDINGS) for result in asked):
+        return None
+    return "the run compared nothing" + "".join(f": {result.reason}" for result in asked[:1])

@@ -1,0 +1,1 @@
+"""Starting, calling and ending workers. Nothing here imports torch."""

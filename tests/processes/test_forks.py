@@ -1,0 +1,66 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from difftest.processes import workers
+from difftest.processes.forks import can_fork
+from difftest.processes.workers import Nursery, ProcessWorker
+from difftest.results.outcomes import WorkerLost
+from difftest.settings import EAGER, BackendSpec, Settings
+
+ENVIRONMENT = dict(os.environ)
+pytestmark = pytest.mark.skipif(not can_fork(), reason="workers are not forked here")
+
+
+@pytest.fixture(scope="module")
+def worker():
+    nursery = Nursery()
+    worker = ProcessWorker(BackendSpec(EAGER), Settings(device="cpu"), nursery)
+    yield worker
+    nursery.close()
+    worker.stop()
+
+
+@pytest.fixture(autouse=True)
+def steady_environment(monkeypatch):
+    """A worker is forked only in the environment that its template had, and pytest names each test there."""
+    monkeypatch.setattr(workers, "_environment", lambda _: {"OPENBLAS_NUM_THREADS": "1", **ENVIRONMENT})
+
+
+def process_of(worker):
+    return psutil.Process(worker.call("invoke", "os", "getpid"))
+
+
+@pytest.mark.parametrize(
+    ("call", "said"), [(("os", "_exit", 3), "exited with status 3"), (("os", "abort"), "was killed by SIGABRT")]
+)
+def test_a_forked_workers_death_is_described_and_the_next_has_the_same_template(worker, call, said):
+    first = process_of(worker)
+    template = first.ppid()
+    assert template != os.getpid()
+    assert os.getpgid(first.pid) == first.pid
+    with pytest.raises(WorkerLost, match=said):
+        worker.call("invoke", *call)
+    assert process_of(worker).ppid() == template
+
+
+def test_a_worker_is_replaced_only_once_it_has_grown(worker):
+    first = process_of(worker)
+    worker.recycle()
+    worker.recycle()
+    assert process_of(worker) == first
+    worker.call("invoke", "builtins", "exec", "import sys; sys.hoard = b'x' * 300_000_000")
+    worker.recycle()
+    assert process_of(worker) != first
+
+
+def test_workers_outlive_their_template_and_then_start_afresh(worker):
+    first = process_of(worker)
+    template = first.parent()
+    assert template.ppid() == os.getpid()
+    template.send_signal(signal.SIGKILL)
+    assert process_of(worker) == first
+    worker.stop()
+    assert process_of(worker).ppid() == os.getpid()
