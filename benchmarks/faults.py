@@ -15,7 +15,7 @@ from difftest.aten.shapes import Shapes
 from difftest.aten.tables import base_name
 from difftest.inputs import copy_of
 from difftest.inputs.tensors import fill, storage_of
-from difftest.oracle import Observation
+from difftest.oracle.expected import Observation
 from difftest.program import Program
 
 NARROW = (torch.float16, torch.bfloat16)

@@ -20,7 +20,8 @@ def measure(op: str) -> None:
     from faults import run_eager
 
     from difftest.inputs import draw, prepare
-    from difftest.oracle import judge, reference
+    from difftest.oracle.judge import judge
+    from difftest.oracle.reference import reference
     from difftest.program import parse_row
 
     def peak_after(budget: int | None) -> tuple[int, int, str]:

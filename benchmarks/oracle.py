@@ -25,11 +25,13 @@ from difftest.aten.tables import base_name
 from difftest.backend.protocol import Executable, Target
 from difftest.inputs import NotRunnable, copy_of, draw, draws, prepare
 from difftest.inputs.tensors import chunks
-from difftest.oracle import Observation, Reference, judge, reference
 from difftest.oracle.arithmetic import ulp
-from difftest.oracle.elements import same_bits
-from difftest.oracle.latitude import is_unconstrained
-from difftest.oracle.structure import as_declared
+from difftest.oracle.expected import Observation, Reference
+from difftest.oracle.judge import judge
+from difftest.oracle.judge.elements import same_bits
+from difftest.oracle.judge.structure import as_declared
+from difftest.oracle.reference import reference
+from difftest.oracle.rules.latitude import is_unconstrained
 from difftest.program import Program
 from difftest.registry import registered
 from difftest.sources import load

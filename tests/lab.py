@@ -5,7 +5,7 @@ from pathlib import Path
 
 from difftest.backend.protocol import Target
 from difftest.inputs import Draw, draw
-from difftest.oracle import reference
+from difftest.oracle.reference import reference
 from difftest.program import parse_program
 from difftest.results import FINDINGS
 from difftest.results.symptoms import Symptom

@@ -58,7 +58,7 @@ TensorRule = Positions | Distribution | Unordered | Statistics
 class Expected:
     value: Tensor
     bound: Tensor | None
-    """See `difftest.oracle.errors`. None is 0 everywhere."""
+    """See `difftest.oracle.ledger`. None is 0 everywhere."""
     dtype: torch.dtype
     rule: TensorRule | None = None
 

@@ -4,7 +4,7 @@ import pickle
 from typing import Any
 
 from difftest.backend.investigation import Blame, Notebook, Script
-from difftest.oracle.evidence import Evidence
+from difftest.oracle.judge.evidence import Evidence
 from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, failure
 from difftest.results.symptoms import Symptom
 from difftest.runner.draws import Draws

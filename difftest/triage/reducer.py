@@ -16,7 +16,7 @@ from difftest.aten import InvalidCall
 from difftest.inputs import NotRunnable, prepare, validate
 from difftest.inputs.resizing import Resizer
 from difftest.inputs.tensors import storage_of
-from difftest.oracle.elements import same_bits
+from difftest.oracle.judge.elements import same_bits
 from difftest.program import Program, format_program
 from difftest.results import FINDINGS
 from difftest.results.outcomes import Outcome

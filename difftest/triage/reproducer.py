@@ -13,7 +13,7 @@ from typing import Any
 from difftest.aten.source import literal, safe_names
 from difftest.aten.tables import READS_A_NUMBER, base_name
 from difftest.backend.investigation import Script
-from difftest.oracle.evidence import Evidence, Subject
+from difftest.oracle.judge.evidence import Evidence, Subject
 from difftest.processes.workers import Nursery
 from difftest.results.symptoms import Symptom
 from difftest.triage.literals import Writer, wrapped

@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 from difftest.aten import InvalidCall, execute
 from difftest.backend.failures import poisons_device, summary
 from difftest.inputs import Draw, NotRunnable, copy_of, draw, draws, validate
-from difftest.oracle import Observation, memory_needed, reference, weaknesses
+from difftest.oracle.expected import Observation
+from difftest.oracle.judge import weaknesses
+from difftest.oracle.reference import memory_needed, reference
 from difftest.program import Program
 from difftest.results.outcomes import Outcome, Plan, Poisoned, Source, failure
 from difftest.worker.service import BackendRaised, ReferenceDraw, Service

@@ -10,8 +10,8 @@ from torch import Tensor
 from difftest.backend.investigation import Blame, Fact, Notebook, Script
 from difftest.backend.protocol import Declined, Executable
 from difftest.inputs import Prepared
-from difftest.oracle import judge
-from difftest.oracle.evidence import Evidence, evidence
+from difftest.oracle.judge import judge
+from difftest.oracle.judge.evidence import Evidence, evidence
 from difftest.program import Program
 from difftest.results.symptoms import Symptom
 from difftest.worker.service import BackendRaised, ReferenceDraw, Service

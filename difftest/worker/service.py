@@ -18,8 +18,9 @@ from difftest.backend.protocol import Backend, Executable, Unavailable
 from difftest.cache.footprint import Tracker
 from difftest.inputs import Draw, Prepared, copy_of, draw, prepare
 from difftest.inputs.scaling import BUDGET
-from difftest.oracle import Observation, Reference, judge
 from difftest.oracle.arithmetic import widened
+from difftest.oracle.expected import Observation, Reference
+from difftest.oracle.judge import judge
 from difftest.program import Program, format_program, parse_program
 from difftest.results.outcomes import OWN_PHASE, Footprint, Outcome, Poisoned
 from difftest.settings import Settings

@@ -4,7 +4,9 @@ import pytest
 
 from difftest.aten import execute
 from difftest.inputs import copy_of, draw, prepare
-from difftest.oracle import Observation, judge, reference
+from difftest.oracle.expected import Observation
+from difftest.oracle.judge import judge
+from difftest.oracle.reference import reference
 from difftest.program import parse_program
 
 

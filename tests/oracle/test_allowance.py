@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from difftest.inputs import Draw
-from difftest.oracle import Observation
+from difftest.oracle.expected import Observation
 
 
 def ulps(tensor, count):

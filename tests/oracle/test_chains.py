@@ -5,7 +5,9 @@ import torch
 
 from difftest.aten import execute
 from difftest.inputs import copy_of, draw
-from difftest.oracle import Observation, judge, memory_needed, reference
+from difftest.oracle.expected import Observation
+from difftest.oracle.judge import judge
+from difftest.oracle.reference import memory_needed, reference
 from difftest.program import parse_program
 
 

@@ -1,6 +1,8 @@
 import torch
 
-from difftest.oracle import Observation, judge, reference
+from difftest.oracle.expected import Observation
+from difftest.oracle.judge import judge
+from difftest.oracle.reference import reference
 from difftest.program import parse_program
 
 

@@ -5,7 +5,9 @@ import torch
 
 from difftest.aten import execute
 from difftest.inputs import NotRunnable, copy_of, draw, draws, prepare, validate
-from difftest.oracle import Observation, judge, reference, weaknesses
+from difftest.oracle.expected import Observation
+from difftest.oracle.judge import judge, weaknesses
+from difftest.oracle.reference import reference
 from difftest.sources import load
 
 CASES = [case for case in load(["bundled"]).cases if case.synthetic]

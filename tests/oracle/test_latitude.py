@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from difftest.oracle import weaknesses
-from difftest.oracle.latitude import RULES
+from difftest.oracle.judge import weaknesses
+from difftest.oracle.rules.latitude import RULES
 
 TOPK = "x = T([5], f32, values=[1, 2, 2, 0.5, 2]); top, at = aten.topk.default(x, 2); return top, at"
 

@@ -91,7 +91,7 @@ def test_aliasing_and_strides_matter_only_where_the_backend_keeps_them(bench):
 def test_a_big_call_is_analysed_in_slices_with_the_same_result(bench, monkeypatch, text):
     case = bench(text)
     whole = case.reference
-    module = importlib.import_module("difftest.oracle.reference")
+    module = importlib.import_module("difftest.oracle.reference.compute")
     monkeypatch.setattr(module, "SLICE_ELEMENTS", 300)
     sizes = []
     run = module.WidenedRun.run

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from difftest.oracle import scans
-from difftest.oracle.elements import judged
-from difftest.oracle.errors import distance, shifted
+from difftest.oracle.judge.elements import judged
+from difftest.oracle.ledger import distance, shifted
 
 SPECIALS = torch.tensor([math.nan, math.inf, -math.inf, 0.0, 65504.0, 1e6, 1.0], dtype=torch.float64)
 BOUNDS = torch.tensor([0.0, 1e-3, 1e5, math.inf], dtype=torch.float64)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from difftest.inputs import Draw, draw
-from difftest.oracle.elements import same_bits
+from difftest.oracle.judge.elements import same_bits
 from difftest.program import DTYPES, parse_program
 from difftest.triage.literals import Writer
 from difftest.triage.specimen import Specimen

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from difftest.oracle.elements import same_bits
+from difftest.oracle.judge.elements import same_bits
 from difftest.triage.features import value_traits
 from difftest.triage.reducer import Answer, Reducer
 from difftest.triage.specimen import numbers

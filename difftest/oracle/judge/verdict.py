@@ -9,16 +9,16 @@ import torch
 
 from difftest.aten import resolve
 from difftest.inputs.tensors import copy_of, storage_of
-from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
-from difftest.oracle.diagnosis import Diagnosis, diagnose
-from difftest.oracle.elements import blocks, divergence, passes, same_bits
-from difftest.oracle.error_profile import error_profile
 from difftest.oracle.expected import Distribution, Observation, Reference
-from difftest.oracle.pairs import Pair, pairs
-from difftest.oracle.patterns import is_bfloat, is_blank, is_no_rounding, is_widespread, looks_rounded
-from difftest.oracle.positions import sample_problem
-from difftest.oracle.reference import reference as compute_reference
+from difftest.oracle.judge import structure
+from difftest.oracle.judge.diagnosis import Diagnosis, diagnose
+from difftest.oracle.judge.elements import blocks, divergence, passes, same_bits
+from difftest.oracle.judge.error_profile import error_profile
+from difftest.oracle.judge.pairs import Pair, pairs
+from difftest.oracle.judge.patterns import is_bfloat, is_blank, is_no_rounding, is_widespread, looks_rounded
+from difftest.oracle.reference.compute import reference as compute_reference
+from difftest.oracle.rules.positions import sample_problem
 from difftest.oracle.scans import any_of
 
 

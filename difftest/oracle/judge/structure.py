@@ -8,8 +8,8 @@ from torch import Tensor
 
 from difftest.aten import SHORT_NAMES
 from difftest.inputs.tensors import storage_of
-from difftest.oracle.elements import passes, same_bits
 from difftest.oracle.expected import Expected, Observation, Reference, Statistics
+from difftest.oracle.judge.elements import passes, same_bits
 
 Label = TypeVar("Label")
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from difftest.inputs.tensors import storage_of
-from difftest.oracle import structure
 from difftest.oracle.arithmetic import Arithmetic
-from difftest.oracle.elements import Block, judged
 from difftest.oracle.expected import Distribution, Expected, Observation, Reference, Statistics, Unordered
-from difftest.oracle.pairs import pairs
-from difftest.oracle.positions import sample_problem
-from difftest.oracle.reference import reference as compute_reference
+from difftest.oracle.judge import structure
+from difftest.oracle.judge.elements import Block, judged
+from difftest.oracle.judge.pairs import pairs
+from difftest.oracle.reference.compute import reference as compute_reference
+from difftest.oracle.rules.positions import sample_problem
 
 _WHOLE, _PLACES = 64, 8
 Subject = tuple[Literal["inputs", "outputs"], int]

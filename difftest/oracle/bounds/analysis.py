@@ -20,12 +20,12 @@ from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import base_name, functional
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import storage_of
-from difftest.oracle import attention, distances, elementwise, experts, interpolation, opaque, overwrites, sums  # noqa: F401 (formulas)
 from difftest.oracle.arithmetic import Precision
-from difftest.oracle.errors import OPEN, Ledger, flushing, open_on_overflow, plus
-from difftest.oracle.formulas import FORMULAS
-from difftest.oracle.latitude import UNINITIALISED, is_unconstrained, latitude
-from difftest.oracle.operation import Operation, Rule
+from difftest.oracle.bounds import attention, distances, elementwise, experts, interpolation, opaque, overwrites, sums  # noqa: F401
+from difftest.oracle.bounds.formulas import FORMULAS
+from difftest.oracle.bounds.operation import Operation, Rule
+from difftest.oracle.ledger import OPEN, Ledger, flushing, open_on_overflow, plus
+from difftest.oracle.rules.latitude import UNINITIALISED, is_unconstrained, latitude
 from difftest.oracle.scans import any_of
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "offset2bag", "repeats")

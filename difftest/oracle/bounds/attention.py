@@ -8,9 +8,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from difftest.oracle.errors import OPEN
-from difftest.oracle.formulas import FORMULAS
-from difftest.oracle.operation import Context
+from difftest.oracle.bounds.formulas import FORMULAS
+from difftest.oracle.bounds.operation import Context
+from difftest.oracle.ledger import OPEN
 
 # A rounding error's standard deviation is at most 0.58 units, so this is six of them.
 _SPREAD = 3.5

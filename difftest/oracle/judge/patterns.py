@@ -8,10 +8,10 @@ from torch import Tensor
 
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import chunks
-from difftest.oracle.diagnosis import uniform_scale
-from difftest.oracle.elements import Block, blocks, is_clamped
 from difftest.oracle.expected import Expected
-from difftest.oracle.pairs import Pair
+from difftest.oracle.judge.diagnosis import uniform_scale
+from difftest.oracle.judge.elements import Block, blocks, is_clamped
+from difftest.oracle.judge.pairs import Pair
 
 # A sloppy sum is allowed large errors, but they do not line up as one factor. These are the largest factors, less 1,
 # that rounding a shared divisor explains.

@@ -11,9 +11,9 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.aten.tables import Table
-from difftest.oracle.errors import OPEN
-from difftest.oracle.formulas import FORMULAS
-from difftest.oracle.operation import Context, Operation, Rule
+from difftest.oracle.bounds.formulas import FORMULAS
+from difftest.oracle.bounds.operation import Context, Operation, Rule
+from difftest.oracle.ledger import OPEN
 
 RULES: Table[Rule] = Table()
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten.tables import base_name
-from difftest.oracle.errors import OPEN
 from difftest.oracle.expected import Distribution, Expected, Positions
+from difftest.oracle.ledger import OPEN
 
 # The chance that the test rejects a sample from the right distribution.
 _FALSE_ALARM = 1e-9

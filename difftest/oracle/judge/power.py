@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from difftest.inputs.tensors import chunks
-from difftest.oracle.elements import passes
 from difftest.oracle.expected import Distribution, Expected, Reference
-from difftest.oracle.positions import sample_problem
+from difftest.oracle.judge.elements import passes
+from difftest.oracle.rules.positions import sample_problem
 
 
 def _passes(got: Tensor, expected: Expected) -> bool:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
-from difftest.oracle.errors import NOT_FINITE, OPEN, distance, rounding
-from difftest.oracle.operation import Operation
+from difftest.oracle.bounds.operation import Operation
+from difftest.oracle.ledger import NOT_FINITE, OPEN, distance, rounding
 
 _TRIALS = 3
 # A few random directions understate the worst one.

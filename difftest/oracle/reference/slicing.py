@@ -8,8 +8,8 @@ from torch import Tensor
 from difftest.aten.interpret import tensors_in
 from difftest.aten.shapes import Step
 from difftest.aten.tables import Arguments, Table, base_name
-from difftest.oracle.elementwise import is_elementwise
-from difftest.oracle.latitude import STATISTICS, latitude
+from difftest.oracle.bounds.elementwise import is_elementwise
+from difftest.oracle.rules.latitude import STATISTICS, latitude
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from difftest.aten.tables import Table
 from difftest.oracle.arithmetic import all_finite
-from difftest.oracle.errors import NOT_FINITE, OPEN, plus
-from difftest.oracle.opaque import perturbed
-from difftest.oracle.operation import Operation, Rule
+from difftest.oracle.bounds.opaque import perturbed
+from difftest.oracle.bounds.operation import Operation, Rule
+from difftest.oracle.ledger import NOT_FINITE, OPEN, plus
 
 RULES: Table[Rule] = Table()
 _BILINEAR, _BICUBIC, _BORDER = 0, 2, 1

@@ -18,14 +18,14 @@ from difftest.aten.shapes import Shapes
 from difftest.aten.tables import READS_A_NUMBER, base_name
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copy_of
-from difftest.oracle import latitude
-from difftest.oracle.analysis import Analysis, only_relabels
 from difftest.oracle.arithmetic import Arithmetic, Precision, compared_as, precision, ulp, widened
-from difftest.oracle.calls import bounded_call
-from difftest.oracle.errors import OPEN, Ledger, distance, flushing, open_on_overflow, plus, unspecified_bits
+from difftest.oracle.bounds.analysis import Analysis, only_relabels
+from difftest.oracle.bounds.calls import bounded_call
 from difftest.oracle.expected import Expected, Positions, Reference, Statistics, TensorRule, Unordered
-from difftest.oracle.positions import distribution, positions, unsure
-from difftest.oracle.widening import as_recorded, first_cast, widen
+from difftest.oracle.ledger import OPEN, Ledger, distance, flushing, open_on_overflow, plus, unspecified_bits
+from difftest.oracle.reference.f64_arguments import as_recorded, first_cast, widen
+from difftest.oracle.rules import latitude
+from difftest.oracle.rules.positions import distribution, positions, unsure
 from difftest.program import Program
 
 # BLAS may multiply an operand by alpha, and not the sum.
@@ -51,7 +51,7 @@ def _f64_by_default(device: torch.device) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-class WidenedRun:
+class F64Run:
     def __init__(
         self, program: Program, shapes: Shapes, arithmetic: Arithmetic, dtypes: Mapping[str, torch.dtype]
     ) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from difftest.inputs.domains import is_inexact
-from difftest.oracle.elements import Block, blocks
 from difftest.oracle.expected import Expected
+from difftest.oracle.judge.elements import Block, blocks
 
 # No vector unit or thread block leaves a longer remainder.
 _LONGEST_TAIL = 64

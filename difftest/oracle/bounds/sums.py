@@ -13,10 +13,10 @@ from torch import Tensor
 
 from difftest.aten.tables import Arguments, Table, base_name
 from difftest.inputs.domains import is_inexact
-from difftest.oracle import elementwise, opaque
 from difftest.oracle.arithmetic import all_finite
-from difftest.oracle.errors import NOT_FINITE, OPEN, plus
-from difftest.oracle.operation import Key, Operation, Rule
+from difftest.oracle.bounds import elementwise, opaque
+from difftest.oracle.bounds.operation import Key, Operation, Rule
+from difftest.oracle.ledger import NOT_FINITE, OPEN, plus
 
 RULES: Table[Rule] = Table()
 # A walk of n roundings strays about sqrt(n) / 2 units, so this is six standard deviations.

@@ -11,10 +11,10 @@ from difftest.aten import bind, flatten
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import base_name
 from difftest.inputs.domains import is_inexact
-from difftest.oracle.analysis import Analysis
 from difftest.oracle.arithmetic import Precision, all_finite
-from difftest.oracle.elementwise import is_elementwise
-from difftest.oracle.errors import NOT_FINITE, OPEN, plus, rounding
+from difftest.oracle.bounds.analysis import Analysis
+from difftest.oracle.bounds.elementwise import is_elementwise
+from difftest.oracle.ledger import NOT_FINITE, OPEN, plus, rounding
 
 # The reference takes the values of these from their formulas, for these reasons.
 _FROM_FORMULA = {

@@ -13,12 +13,12 @@ from difftest.aten.tables import base_name
 from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import elements
 from difftest.inputs.tensors import copy_of
-from difftest.oracle import elementwise
 from difftest.oracle.arithmetic import Arithmetic
+from difftest.oracle.bounds import elementwise
 from difftest.oracle.expected import Expected, Reference
-from difftest.oracle.latitude import latitude
-from difftest.oracle.slicing import Cut, cut_of
-from difftest.oracle.widened import WidenedRun
+from difftest.oracle.reference.f64_run import F64Run
+from difftest.oracle.reference.slicing import Cut, cut_of
+from difftest.oracle.rules.latitude import latitude
 from difftest.program import Program, Ref, TensorSpec
 
 SLICE_ELEMENTS = 2**21
@@ -74,7 +74,7 @@ def reference(
             return Reference(program, list(inputs), outputs)
         if (cut := _cut(shapes)) is not None:
             return _in_slices(program, inputs, device, named, arithmetic, cut, -(-size // SLICE_ELEMENTS))
-    return WidenedRun(program, shapes, arithmetic, named).run(inputs, device)
+    return F64Run(program, shapes, arithmetic, named).run(inputs, device)
 
 
 def _in_slices(
@@ -107,7 +107,7 @@ def _in_slices(
             for (name, spec), t in zip(program.inputs, parts, strict=True)
         ]
         piece = replace(program, inputs=tuple(specs))
-        found = WidenedRun(piece, shapes_of(piece), arithmetic, named).run(parts, device)
+        found = F64Run(piece, shapes_of(piece), arithmetic, named).run(parts, device)
         for n, expected in enumerate(found.outputs):
             outputs[n] = _joined(outputs.get(n), expected, output_dims[n], start, length)
         for n, expected in found.written.items():

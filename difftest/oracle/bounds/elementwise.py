@@ -13,8 +13,8 @@ from torch._ops import OpOverload
 from difftest.aten.tables import Table, base_name, functional
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
-from difftest.oracle.errors import OPEN, distance, plus, rounding, shifted
-from difftest.oracle.operation import Key, Operation, Rule
+from difftest.oracle.bounds.operation import Key, Operation, Rule
+from difftest.oracle.ledger import OPEN, distance, plus, rounding, shifted
 
 RULES: Table[Rule] = Table()
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from difftest.oracle.formulas import FORMULAS
-from difftest.oracle.operation import Context
+from difftest.oracle.bounds.formulas import FORMULAS
+from difftest.oracle.bounds.operation import Context
 
 # The formula holds every difference at once, which the kernels do not.
 _MOST_DIFFERENCES = 2**22

@@ -10,8 +10,8 @@ from torch import Tensor
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import CHUNK, Index, chunks
 from difftest.oracle.arithmetic import all_finite, compared_as, ulp
-from difftest.oracle.errors import BITS, OPEN
 from difftest.oracle.expected import Expected
+from difftest.oracle.ledger import BITS, OPEN
 from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_inf, is_nan, not_finite
 
 _FIRST_LOOK = 2**12

@@ -14,7 +14,7 @@ from difftest.aten.interpret import tensors_in
 from difftest.aten.tables import base_name
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import widened
-from difftest.oracle.elementwise import is_elementwise
+from difftest.oracle.bounds.elementwise import is_elementwise
 
 # The dtype that a value has when the program runs as recorded.
 DTypeOf = Callable[[Tensor], torch.dtype]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from difftest.aten.tables import Table, base_name
 from difftest.inputs.domains import is_inexact
-from difftest.oracle import elementwise, sums
-from difftest.oracle.errors import OPEN, plus
-from difftest.oracle.operation import Operation, Rule
+from difftest.oracle.bounds import elementwise, sums
+from difftest.oracle.bounds.operation import Operation, Rule
+from difftest.oracle.ledger import OPEN, plus
 from difftest.oracle.scans import any_of
 
 RULES: Table[Rule] = Table()

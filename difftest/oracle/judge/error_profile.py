@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difftest.oracle.elements import Block, blocks
-from difftest.oracle.pairs import Pair
+from difftest.oracle.judge.elements import Block, blocks
+from difftest.oracle.judge.pairs import Pair
 
 # Bin 0 is an exact result; bin n is up to 2^(n-1) ULP; the last two are anything more, and NaN or infinite.
 _BINS = 28

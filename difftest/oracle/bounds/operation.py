@@ -11,7 +11,7 @@ from difftest.aten.interpret import tensors_in
 from difftest.aten.schema import parameters
 from difftest.aten.tables import Arguments
 from difftest.oracle.arithmetic import Precision
-from difftest.oracle.errors import Ledger
+from difftest.oracle.ledger import Ledger
 
 # An argument's name, and a position if the argument is a list of tensors.
 Key = tuple[str, int]

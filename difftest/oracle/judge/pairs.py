@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from difftest.oracle import structure
 from difftest.oracle.expected import Expected, Observation, Positions, Reference, Statistics, Unordered
-from difftest.oracle.positions import accept_ties
+from difftest.oracle.judge import structure
+from difftest.oracle.rules.positions import accept_ties
 
 
 @dataclass

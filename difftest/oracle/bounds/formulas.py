@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.aten.tables import Table, base_name
-from difftest.oracle.operation import Context
+from difftest.oracle.bounds.operation import Context
 
 aten = torch.ops.aten
 FORMULAS: Table[Callable[[Context, OpOverload, dict[str, Any]], Any]] = Table()

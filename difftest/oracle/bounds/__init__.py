@@ -1,0 +1,1 @@
+"""Error analysis: how far rounding may move each element of a call's results."""
