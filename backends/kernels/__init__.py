@@ -18,9 +18,9 @@ from difftest.backend.investigation import Blame, Lab, Script
 from difftest.program import ParseError
 from difftest.program.operators import operator_name
 
-from .torch_blame import blame_eager
-from .torch_script import torch_script
-from .versions import file_version, torch_versions
+from ..common.blame import blame_eager
+from ..common.script import torch_script
+from ..common.versions import file_version, torch_versions
 
 
 def _load(path: Path) -> dict[OpOverload, tuple[str, Callable[..., Any]]]:

@@ -6,8 +6,8 @@ from torch._inductor import lowering
 from torch._inductor.ir import Pointwise
 from torch.nn import functional
 
-from difftest_backends.inductor_ir import OutOfBounds, interpreting
-from difftest_backends.inductor_switches import switched
+from difftest_backends.inductor.interpreter import OutOfBounds, interpreting
+from difftest_backends.inductor.switches import switched
 
 
 def interpreted(function, *inputs, dynamic=False):

@@ -13,11 +13,11 @@ from torch._inductor.utils import run_and_get_code
 from difftest.backend import Executable, Program, Target, Unavailable
 from difftest.backend.investigation import Blame, Lab, Script
 
-from .dynamo import compiling, parse_options, require_dynamo
-from .inductor_blame import Inquiry
-from .inductor_build import build_quickly
-from .torch_script import compiled_script
-from .versions import torch_versions
+from ..common.dynamo import compiling, parse_options, require_dynamo
+from ..common.script import compiled_script
+from ..common.versions import torch_versions
+from .blame import Inquiry
+from .build import build_quickly
 
 
 def classify(code: str) -> Literal["generated", "library", "view"]:

@@ -12,10 +12,10 @@ from torch import Tensor
 from difftest.backend import Executable, Program, Target, Unavailable
 from difftest.backend.investigation import Blame, Lab, Script
 
-from .dynamo import compiling, parse_options, require_dynamo
-from .torch_blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
-from .torch_script import compiled_script
-from .versions import file_version, torch_versions
+from ..common.blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
+from ..common.dynamo import compiling, parse_options, require_dynamo
+from ..common.script import compiled_script
+from ..common.versions import file_version, torch_versions
 
 
 class TorchCompile:

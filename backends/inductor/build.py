@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 
-from .inductor_header import PREFIX, header_for, succeeds
+from .header import PREFIX, header_for, succeeds
 
 _PLACEHOLDER = "difftest-deferred-header-"
 

@@ -14,8 +14,8 @@ from torch._inductor.virtualized import ops
 
 from difftest.backend import Target
 from difftest_backends.inductor import Inductor
-from difftest_backends.inductor_blame import _first_guilty
-from difftest_backends.inductor_switches import Part
+from difftest_backends.inductor.blame import _first_guilty
+from difftest_backends.inductor.switches import Part
 from difftest_backends.kernels import Kernels
 from difftest_backends.torch_compile import TorchCompile
 

@@ -7,7 +7,7 @@ import pytest
 @pytest.fixture(scope="session")
 def xla_rules():
     """The script that checks every rule; these tests run a slice of it."""
-    spec = importlib.util.spec_from_file_location("xla_rules", Path(__file__).parents[2] / "benchmarks/xla_rules.py")
+    spec = importlib.util.spec_from_file_location("xla_rules", Path(__file__).parents[3] / "benchmarks/xla_rules.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -8,8 +8,8 @@ import sysconfig
 
 import pytest
 
-from difftest_backends.inductor_build import QuickBuilder
-from difftest_backends.inductor_header import PREFIX
+from difftest_backends.inductor.build import QuickBuilder
+from difftest_backends.inductor.header import PREFIX
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 KERNEL = f'#include <{PREFIX}>\nextern "C" int kernel() {{ return answer<int>(); }}'

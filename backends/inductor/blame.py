@@ -14,10 +14,10 @@ from torch._inductor import config
 
 from difftest.backend.investigation import Blame, Lab
 
-from .dynamo import compiling
-from .inductor_ir import OutOfBounds, interpreting
-from .inductor_switches import Part, Survey, survey, switched
-from .torch_blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
+from ..common.blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
+from ..common.dynamo import compiling
+from .interpreter import OutOfBounds, interpreting
+from .switches import Part, Survey, survey, switched
 
 # Each leaves the lowered loops as they are.
 _CODEGEN_SWITCHES: dict[str, dict[str, Any]] = {

@@ -11,9 +11,9 @@ from difftest.backend import Declined, Executable, Program, Target, Unavailable,
 from difftest.backend.failures import poisons_device, summary
 from difftest.backend.investigation import Blame, Lab, Script
 
-from .torch_blame import operators
-from .torch_script import torch_script
-from .versions import torch_versions
+from ..common.blame import operators
+from ..common.script import torch_script
+from ..common.versions import torch_versions
 
 _LACKS = re.compile(r"not implemented for|[Uu]nsupported dtype|Could not run 'aten::")
 

@@ -21,7 +21,7 @@ from difftest_backends.ort.rules import RULES
 aten = torch.ops.aten
 op = onnxscript.opset18
 
-_KNOWN = (Path(__file__).parents[1] / "programs" / "wrong-onnxruntime.prog").read_text()
+_KNOWN = (Path(__file__).parents[2] / "programs" / "wrong-onnxruntime.prog").read_text()
 AVG_POOL, AMAX = ("Program:" + text for text in _KNOWN.split("Program:")[1:])
 NEGATED_AMAX = "x = T([4], f32, values=[1.0, nan, 3.0, 2.0]); n = aten.neg.default(x); r = aten.amax.default(n, [0])"
 CHAIN = "x = T([8], f32); a = aten.tanh.default(x); b = aten.cos.default(a); r = aten.exp.default(b)"

@@ -1,0 +1,1 @@
+"""What the adapters that run on torch share."""
