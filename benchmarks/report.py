@@ -19,9 +19,9 @@ from playwright.sync_api import sync_playwright
 
 from difftest.report import write_report
 from difftest.results import Result
+from difftest.runner.identity import record
 from difftest.sources import load
 from difftest.store import StoredRun, read_run
-from difftest.store.identity import record
 
 CASES, MODELS = 18_208, 155
 BACKENDS = ["eager", "inductor", "onnxruntime", "xla"]

@@ -15,10 +15,10 @@ from difftest.registry import choose_backends
 from difftest.report.wording import counted, known_state
 from difftest.results import COMPARED, FINDINGS, VERDICTS, CaseRecord, Result
 from difftest.results.outcomes import INTERNAL
+from difftest.runner.identity import record
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, PROFILES, Settings
 from difftest.sources import Case, load, select
-from difftest.store.identity import record
 
 if TYPE_CHECKING:
     from torch import Tensor

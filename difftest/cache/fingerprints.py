@@ -2,13 +2,17 @@
 
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from difftest import __version__
 
 _CODE = re.compile(r"\.(py|so(\.[\d.]+)?|c|cc|cpp|cu|cuh|h|hpp|jinja)$")
 _FINDABLE = re.compile(r"\.(py|pyc|pth|so(\.[\d.]+)?|dist-info|egg-info|egg-link)$")
@@ -77,3 +81,18 @@ def package_of(path: str) -> str:
     """The outermost package that holds the file, or else the file. A package has headers, templates and data too."""
     folder = os.path.dirname(path)
     return _package(folder) or _package(os.path.dirname(folder)) or path
+
+
+@functools.cache
+def own_packages() -> list[Path]:
+    specs = map(importlib.util.find_spec, ("difftest", "difftest_backends"))
+    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+
+
+def build() -> str:
+    """difftest's version, with a hash of its code and of its adapters', which tells edited checkouts apart."""
+    digest = hashlib.sha256()
+    for package in own_packages():
+        for path in sorted(package.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return f"{__version__}+{digest.hexdigest()[:10]}"

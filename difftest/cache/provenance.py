@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from difftest.cache.fingerprints import Stamp, stamp
+from difftest.cache.fingerprints import Stamp, own_packages, stamp
 from difftest.errors import UsageError
 from difftest.store.export import replace_file
-from difftest.store.identity import own_packages
 
 _FILE = ".code.json"
 # No worker is older than this module's import, so a file that changed earlier is the one that they all read.

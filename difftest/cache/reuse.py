@@ -8,7 +8,7 @@ from typing import Any
 
 from difftest.cache.database import Build, Cache
 from difftest.cache.environment import gpus, surroundings
-from difftest.cache.fingerprints import digest
+from difftest.cache.fingerprints import build, digest
 from difftest.cache.folder import cache_folder, results_bound
 from difftest.cache.provenance import Provenance, Stamps
 from difftest.program import Program, format_program
@@ -16,7 +16,6 @@ from difftest.registry import registered
 from difftest.results import Result
 from difftest.results.outcomes import Footprint, Hello
 from difftest.settings import EAGER, BackendSpec, Settings
-from difftest.store.identity import build
 
 Code = dict[tuple[str, str], str]
 

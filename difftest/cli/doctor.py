@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 import typer
 from rich.text import Text
 
+from difftest.cache.fingerprints import build
 from difftest.cli.terminal import Status, print_table, say
 from difftest.registry import choose_backends
 from difftest.runner.limits import available_memory
 from difftest.runner.pool import Pool, cores
 from difftest.settings import EAGER, Settings
-from difftest.store.identity import build
 
 
 def doctor(

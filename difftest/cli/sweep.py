@@ -14,12 +14,12 @@ from difftest.cli.terminal import say
 from difftest.program import Program
 from difftest.report.wording import counted
 from difftest.results import CaseRecord, Result
+from difftest.runner.identity import identity, record
 from difftest.runner.lane import Sink
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, BackendSpec
 from difftest.sources import Case
 from difftest.store import RunStore, StoredRun
-from difftest.store.identity import identity, record
 from difftest.store.shards import SHARD
 
 _CASES_PER_COMMIT = 200

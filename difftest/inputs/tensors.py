@@ -1,7 +1,7 @@
 """Tensors with exact strides: building them, copying them, and carrying a layout over to a new shape."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -61,6 +61,25 @@ def copy_of(
     """A copy with the same strides and offset, and the same bits in its gaps."""
     storage = storage_of(tensor).to(device=device, dtype=dtype, copy=True)
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def copies(
+    tensors: Sequence[torch.Tensor],
+    device: torch.device | str | None = None,
+    convert: Callable[[torch.dtype], torch.dtype] = lambda dtype: dtype,
+) -> list[torch.Tensor]:
+    """As `copy_of` each, but tensors that share memory have copies that do."""
+    storages: dict[int, torch.Tensor] = {}
+    found = []
+    for tensor in tensors:
+        if (key := tensor.untyped_storage()._cdata) not in storages:
+            storages[key] = storage_of(tensor).to(device=device, dtype=convert(tensor.dtype), copy=True)
+        found.append(storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
+    return found
+
+
+def share_memory(tensors: Sequence[torch.Tensor]) -> bool:
+    return len({tensor.untyped_storage()._cdata for tensor in tensors}) < len(tensors)
 
 
 def distinct(tensor: torch.Tensor) -> torch.Tensor:

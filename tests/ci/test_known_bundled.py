@@ -7,8 +7,8 @@ import pytest
 from stored_runs import result
 
 from difftest.ci.known_files import load_known
+from difftest.runner.identity import record
 from difftest.sources import load
-from difftest.store.identity import record
 
 ISSUES = load_known()
 INSTALLED = {"eager": {name: importlib.metadata.version(name) for issue in ISSUES for name in issue.versions}}

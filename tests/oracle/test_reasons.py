@@ -94,10 +94,8 @@ def test_a_big_call_is_analysed_in_slices_with_the_same_result(bench, monkeypatc
     module = importlib.import_module("difftest.oracle.reference.compute")
     monkeypatch.setattr(module, "SLICE_ELEMENTS", 300)
     sizes = []
-    run = module.WidenedRun.run
-    monkeypatch.setattr(
-        module.WidenedRun, "run", lambda s, t, d: sizes.append(sum(x.numel() for x in t)) or run(s, t, d)
-    )
+    run = module.F64Run.run
+    monkeypatch.setattr(module.F64Run, "run", lambda s, t, d: sizes.append(sum(x.numel() for x in t)) or run(s, t, d))
     sliced = case.reference
     assert max(sizes, default=0) < sum(tensor.numel() for tensor in case.inputs) / 2
     assert sliced.written.keys() == whole.written.keys()

@@ -12,7 +12,7 @@ from difftest.aten.shapes import Shapes, shapes_of
 from difftest.aten.tables import base_name
 from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import elements
-from difftest.inputs.tensors import copy_of
+from difftest.inputs.tensors import copy_of, share_memory
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.bounds import elementwise
 from difftest.oracle.expected import Expected, Reference
@@ -72,7 +72,7 @@ def reference(
             )
             outputs = [Expected(names[name], None, names[name].dtype) for name in program.outputs]
             return Reference(program, list(inputs), outputs)
-        if (cut := _cut(shapes)) is not None:
+        if (cut := _cut(shapes)) is not None and not share_memory(inputs):
             return _in_slices(program, inputs, device, named, arithmetic, cut, -(-size // SLICE_ELEMENTS))
     return F64Run(program, shapes, arithmetic, named).run(inputs, device)
 

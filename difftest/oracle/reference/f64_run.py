@@ -17,7 +17,7 @@ from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import READS_A_NUMBER, base_name
 from difftest.inputs.domains import is_inexact
-from difftest.inputs.tensors import copy_of
+from difftest.inputs.tensors import copies
 from difftest.oracle.arithmetic import Arithmetic, Precision, compared_as, precision, ulp, widened
 from difftest.oracle.bounds.analysis import Analysis, only_relabels
 from difftest.oracle.bounds.calls import bounded_call
@@ -68,7 +68,7 @@ class F64Run:
         self._has_sums = False
 
     def run(self, inputs: Sequence[Tensor], device: torch.device) -> Reference:
-        wide = [copy_of(tensor, device, widened(tensor.dtype)) for tensor in inputs]
+        wide = copies(inputs, device, widened)
         # A call such as unsqueeze_ changes its operand's shape; these views keep the declared ones.
         views = [tensor.detach() for tensor in wide]
         for tensor, given in zip(wide, inputs, strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from difftest.cache.fingerprints import build
 from difftest.cache.folder import kernels_bound
 from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
@@ -17,7 +18,6 @@ from difftest.results.outcomes import Hello
 from difftest.runner.cluster.uploads import Upload
 from difftest.runner.pool import Pool
 from difftest.settings import Settings
-from difftest.store.identity import build
 
 Batch = tuple[Sequence[Result], Mapping[tuple[str, str], str]]
 """What a lane gives its sink."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from difftest.cache.fingerprints import build
 from difftest.errors import UsageError
 from difftest.processes.workers import Stopped
 from difftest.program import Program
@@ -21,7 +22,6 @@ from difftest.runner.lane import Sink
 from difftest.runner.pool import Feed, Pool, in_threads
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.store.database import differences
-from difftest.store.identity import build
 from difftest.store.merging import joined
 
 LOST_NODES = "lost nodes"

@@ -1,33 +1,15 @@
 """All that decides a run's results. A run is resumed only if none of it has changed."""
 
-import functools
 import hashlib
-import importlib.util
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from difftest import __version__
+from difftest.cache.fingerprints import build
 from difftest.program import format_program
 from difftest.results import CaseRecord
 from difftest.results.outcomes import Hello
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case
-
-
-@functools.cache
-def own_packages() -> list[Path]:
-    specs = map(importlib.util.find_spec, ("difftest", "difftest_backends"))
-    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
-
-
-def build() -> str:
-    """difftest's version, with a hash of its code and of its adapters', which tells edited checkouts apart."""
-    digest = hashlib.sha256()
-    for package in own_packages():
-        for path in sorted(package.rglob("*.py")):
-            digest.update(path.read_bytes())
-    return f"{__version__}+{digest.hexdigest()[:10]}"
 
 
 def identity(
