@@ -19,7 +19,7 @@ from .arrays import to_numpy
 from .caches import exporter_tables, reused_tables
 from .evaluate import Values, complaint, failing_node, node_by_node, runtime
 from .export import OPSET, Exported, export, quiet
-from .trial import Trial, turning_point
+from .trial import Trial, first_remedy
 
 KILLS = "torch.onnx.export kills the process or does not finish"
 _OPTIMIZER = "onnxscript's optimiser"
@@ -140,7 +140,7 @@ def _mistranslated(trial: Trial, plain: Exported) -> str | None:
 
     if not trial.fails_on("ONNX Runtime, node by node", node_by_node(lambda _: kernels), plain):
         return None
-    position = turning_point(len(calls), fails)
+    position = first_remedy(len(calls), fails)
     return None if position is None else str(calls[position].target)
 
 

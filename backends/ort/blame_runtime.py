@@ -11,7 +11,7 @@ from .evaluate import Engine, node_by_node, reference, runtime
 from .export import Exported
 from .optimizers import RULE_BASED, RULES, transformers
 from .session import trivial_model
-from .trial import Trial, turning_point
+from .trial import Trial, first_remedy
 
 
 def fails_unoptimized(trial: Trial, exported: Exported) -> bool | None:
@@ -31,7 +31,7 @@ def optimizer(trial: Trial, exported: Exported) -> Blame | None:
 
     def needed(names: Sequence[str]) -> str | None:
         # From the end, because an early optimiser may only clear the way for the faulty one.
-        position = turning_point(len(names), lambda n: without(names[-1 - n :]))
+        position = first_remedy(len(names), lambda n: without(names[-1 - n :]))
         return None if position is None else names[-1 - position]
 
     # If loading this model kills the process, a trivial one still tells which optimisers there are.

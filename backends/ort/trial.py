@@ -1,6 +1,5 @@
 """What the experiments on one failure share: its module, its models, and ways to put a variant to the lab."""
 
-import bisect
 from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ from torch.export import ExportedProgram
 
 from difftest.backend import Executable, to_graph
 from difftest.backend.investigation import Lab
+from difftest.backend.search import turning_point
 from difftest.inputs import copy_of
 
 from .arrays import to_numpy, to_torch
@@ -76,8 +76,8 @@ def _feed(inputs: Sequence[Tensor]) -> Values:
     return {input_name(position): to_numpy(tensor) for position, tensor in enumerate(inputs)}
 
 
-def turning_point(count: int, fails: Callable[[int], bool | None]) -> int | None:
+def first_remedy(count: int, fails: Callable[[int], bool | None]) -> int | None:
     """The first of `count` ever stronger remedies that works, given that the failure is there with none."""
     if not count or fails(count - 1) is not False:
         return None
-    return bisect.bisect_left(range(count - 1), True, key=lambda position: fails(position) is False)
+    return turning_point(count, lambda steps: fails(steps - 1) is False).start

@@ -3,7 +3,6 @@
 The program runs on fake tensors, which have eager's shapes, dtypes and strides but no values to leak into the result.
 """
 
-import functools
 import logging
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -16,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from difftest.aten import bind, flatten, written
+from difftest.aten import bind, flatten, functional, traits, written
 from difftest.aten.foreach import single_calls, single_form
 from difftest.backend import Declined, Program, to_graph
 
@@ -115,7 +114,7 @@ class _Tracer(TorchDispatchMode):
             return result
         if torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        self._only_views &= op.is_view or op is aten._unsafe_view.default
+        self._only_views &= traits.is_view(op)
         if op in self._whole:
             return self._record(op, args, kwargs)
         if single_form(op):
@@ -186,7 +185,7 @@ class _Tracer(TorchDispatchMode):
 
     def _mutate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An in-place or out= call is its functional twin followed by a write."""
-        twin = _functional_twin(op)
+        twin = functional(op)
         if twin is None:
             raise self._no_rule(op)
         given = bind(op, args, kwargs)
@@ -210,20 +209,3 @@ def _type(result: Any) -> Any:
     if isinstance(result, Tensor):
         return Meta(tuple(result.shape), result.dtype)
     return None if result is None else [_type(part) for part in result]
-
-
-@functools.cache
-def _functional_twin(op: OpOverload) -> OpOverload | None:
-    """The overload that takes the same arguments, less any out=, and writes to none of them."""
-
-    def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(p.name, str(p.type)) for p in overload._schema.arguments if not p.is_out]
-
-    name = op.overloadpacket.__name__
-    stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
-    for packet in (getattr(aten, candidate, None) for candidate in (stem, f"{stem}_functional")):
-        for overload in packet.overloads() if packet else ():
-            twin: OpOverload = getattr(packet, overload)
-            if not twin._schema.is_mutable and signature(twin) == signature(op):
-                return twin
-    return None

@@ -2,7 +2,16 @@
 
 from difftest.aten.graph import to_graph
 from difftest.aten.interpret import execute, flatten
-from difftest.aten.schema import SHORT_NAMES, TORCH_DTYPES, InvalidCall, bind, resolve, with_arguments, written
+from difftest.aten.schema import (
+    SHORT_NAMES,
+    TORCH_DTYPES,
+    InvalidCall,
+    bind,
+    functional,
+    resolve,
+    with_arguments,
+    written,
+)
 
 __all__ = [
     "SHORT_NAMES",
@@ -11,6 +20,7 @@ __all__ = [
     "bind",
     "execute",
     "flatten",
+    "functional",
     "resolve",
     "to_graph",
     "with_arguments",

@@ -44,6 +44,23 @@ def parameters(op: OpOverload) -> dict[str, torch.Argument]:
     return {argument.name: argument for argument in op._schema.arguments}
 
 
+@functools.cache
+def functional(op: OpOverload) -> OpOverload | None:
+    """The overload that takes the same arguments, less any out=, and returns what this one writes to them."""
+
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in overload._schema.arguments if not p.is_out]
+
+    name = op.overloadpacket.__name__
+    stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
+    for packet in (getattr(torch.ops.aten, candidate, None) for candidate in (stem, f"{stem}_functional")):
+        for overload in packet.overloads() if packet else ():
+            twin: OpOverload = getattr(packet, overload)
+            if not twin._schema.is_mutable and signature(twin) == signature(op):
+                return twin
+    return None
+
+
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with defaults filled in."""
     known = parameters(op)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from difftest.aten import resolve
+from difftest.aten import traits
 from difftest.capture.events import Event, Memory, Use, View
 from difftest.program import Call, Program, Ref, TensorSpec
 
@@ -36,8 +36,7 @@ def chains_ending_in(last: Event, recent: Mapping[int, Event]) -> Iterator[tuple
 
 
 def is_view(event: Event) -> bool:
-    op = event.row.calls[0].op
-    return resolve(op).is_view or op == "aten._unsafe_view.default"
+    return traits.is_view(event.row.calls[0].op)
 
 
 def wire(events: Sequence[Event]) -> Wiring | None:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from difftest.aten import resolve
+from difftest.aten import resolve, traits
 from difftest.program import Program
 
 # What a compiler can fuse, or has to order, counts for more than a view beside a call.
@@ -45,7 +45,7 @@ def _links(program: Program) -> set[tuple[str, Hashable]]:
     links: set[tuple[str, Hashable]] = set()
     for call in program.calls:
         op = resolve(call.op)
-        is_view = op.is_view or call.op == "aten._unsafe_view.default"
+        is_view = traits.is_view(op)
         links |= {("edge", (producer[name], call.op)) for name in call.uses if name in producer}
         if not is_view:
             links |= {("fusion", (computed_by[name], call.op)) for name in call.uses if computed_by.get(name)}

@@ -1,7 +1,6 @@
 """Counting calls and chains as they happen."""
 
 import functools
-import re
 import threading
 from collections import Counter
 from collections.abc import Hashable
@@ -13,8 +12,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from difftest.aten import bind, flatten
+from difftest.aten import bind, flatten, traits
 from difftest.aten.interpret import tensors_in, written_tensors
+from difftest.aten.tables import Trait
 from difftest.capture.chains import chains_ending_in
 from difftest.capture.events import Event, Memory, Seen, Use, View
 from difftest.program import ParseError, Program, TensorSpec, format_row
@@ -32,7 +32,7 @@ _ALIGNMENT = 64
 # The share of the cap on real values that one call may take.
 _SHARE = 8
 # Their results are undefined, they depend on memory outside their arguments, or they change a tensor's shape.
-_UNCHAINABLE = re.compile(r".*(empty|as_strided|resize).*|set_")
+_UNCHAINABLE = Trait(f"{traits.UNINITIALISED.keys} {traits.ADDRESSES_BY_STRIDES.keys} *resize* set_.*")
 
 
 class Recorder:
@@ -84,7 +84,7 @@ class Recorder:
         plain = [None if isinstance(value, torch.Generator) else value for value in args]
         row, tensors = row_of(op, plain, {key: value for key, value in kwargs.items() if key != "generator"})
         views = [(self._memory(tensor), spec) for tensor, (_, spec) in zip(tensors, row.inputs, strict=True)]
-        if "as_strided" not in op.name():
+        if op not in traits.ADDRESSES_BY_STRIDES:
             row = replace(row, inputs=tuple((name, _aligned(spec)) for name, spec in row.inputs))
         text = " ".join(format_row(row) or ())
         if text not in self.rows and len(self.rows) >= _MOST_ROWS:
@@ -199,7 +199,7 @@ def _integers(tensor: Tensor) -> Tensor | None:
 
 def _is_chainable(op: OpOverload, arguments: dict[str, Any], result: Any) -> bool:
     """Later calls take the result of any other call as an input."""
-    if _UNCHAINABLE.fullmatch(op.overloadpacket.__name__) or torch.Tag.inplace_view in op.tags:
+    if op in _UNCHAINABLE or torch.Tag.inplace_view in op.tags:
         return False
     # Attention has this tag with or without dropout.
     if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:

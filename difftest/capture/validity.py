@@ -1,12 +1,12 @@
 """Giving a captured program the values without which a replay would be invalid."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from difftest.aten import resolve
+from difftest.aten import traits
+from difftest.aten.tables import Trait
 from difftest.capture.chains import Wiring, is_view
 from difftest.capture.events import Event, Memory, Use
 from difftest.capture.recorder import MOST_INTEGERS
@@ -14,14 +14,17 @@ from difftest.inputs.drawing import constrained, saved
 from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import BUDGET
 from difftest.program import DTYPES, Program, Stored, TensorSpec, refs_in
-from difftest.sources.notation import ANY_INTEGER, Inexpressible
+from difftest.sources.notation import Inexpressible
 
-_CASTS = ("_to_copy", "copy_")
-_ALSO_ANY_INTEGER = re.compile(
-    r"_to_copy|copy_|(masked_)?fill_?|zero_|.*_like|new_.*|repeat|constant_pad_nd|_local_scalar_dense|nonzero|equal"
-    r"|isin|_?unique.*|masked_select|log|mean|.*attention.*|native_dropout_backward"
+_CASTS = Trait("_to_copy copy_.*")
+_TAKES_ANY_INTEGER = Trait(
+    f"{traits.TAKES_ANY_INTEGER.keys} {_CASTS.keys} fill masked_fill zero_.* *_like new_* repeat constant_pad_nd "
+    "_local_scalar_dense nonzero equal isin unique* _unique* masked_select log.* mean *attention* "
+    "native_dropout_backward"
 )
-_MOVES_DATA = re.compile(r"gather|take|(masked_)?scatter.*|(_unsafe)?_?index.*")
+_MOVES_DATA = Trait("gather take scatter* masked_scatter* index* _index* _unsafe_index*")
+# Their integers decide the size of the result.
+_REPEATS = Trait("repeat_interleave")
 # A program with values keeps its size, so a larger chain would be slow to replay.
 _LARGEST_WITH_VALUES = 2**21
 
@@ -51,7 +54,7 @@ def _ruled(program: Program, uses: Mapping[str, Use]) -> set[str]:
     """The inputs whose rules give valid values. Masks and repeats also decide sizes, which no rule ensures."""
     with torch.random.fork_rng(devices=[]):
         ruled = constrained(program) | saved(program)
-    repeats = {name for call in program.calls if "repeat_interleave" in call.op for name in call.uses}
+    repeats = {name for call in program.calls if call.op in _REPEATS for name in call.uses}
     sizing = repeats | {name for name, spec in program.inputs if spec.dtype == "b8"}
     return ruled - {name for name in sizing if uses[name].integers is not None}
 
@@ -79,16 +82,16 @@ def _bounded(events: Sequence[Event], wiring: Wiring) -> tuple[set[str], set[str
     origins: dict[str, set[tuple[str, bool]]] = {name: {(name, True)} for name in wiring.inputs}
     found: set[tuple[str, bool]] = set()
     for event, arguments, results in zip(events, wiring.arguments, wiring.results, strict=True):
-        name = resolve(event.row.calls[0].op).overloadpacket.__name__
+        op = event.row.calls[0].op
         everything = {origin for argument in arguments for origin in origins[argument]}
         exact_arguments = {each for each, use in zip(arguments, event.uses, strict=True) if _is_exact(use.view[1])}
         exact = {origin for argument in exact_arguments for origin in origins[argument]}
-        if not (is_view(event) or ANY_INTEGER.fullmatch(name) or _ALSO_ANY_INTEGER.fullmatch(name)):
-            moved = _moved(event, arguments) if _MOVES_DATA.fullmatch(name) else set()
+        if not (is_view(event) or op in _TAKES_ANY_INTEGER):
+            moved = _moved(event, arguments) if op in _MOVES_DATA else set()
             found |= {origin for argument in exact_arguments - moved for origin in origins[argument]}
         for result, view in zip(results, event.results, strict=True):
             # The indices that topk and its kin find are in range whatever floats they are given.
-            passed = exact if view and _is_exact(view[1]) and name not in _CASTS else everything
+            passed = exact if view and _is_exact(view[1]) and op not in _CASTS else everything
             origins[result] = {(source, same and is_view(event)) for source, same in passed}
         for memory in {use.view[0] for use in event.uses if use.written}:
             for alias in _names_of(memory, events, wiring) & origins.keys():

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from difftest.aten import resolve, with_arguments
+from difftest.aten import resolve, traits, with_arguments
 from difftest.aten.schema import parameters
+from difftest.aten.tables import Trait
 from difftest.fuzz.builder import DeadEnd
 from difftest.fuzz.choices import Choices, kind
 from difftest.inputs import prepare
@@ -17,6 +18,8 @@ from difftest.inputs.resizing import Resizer
 from difftest.program import DTYPES, Program, Symbol, TensorSpec
 
 _SCALED = 2**11
+# These take their operands' layout for granted.
+_ASSUMES_LAYOUT = Trait(f"{traits.ADDRESSES_BY_STRIDES.keys} *group_norm*")
 # Changing one of these alone would make other arguments, or the saved tensors, invalid.
 _TIED = frozenset({"training", "train", "transposed", "half_to_float", "self_is_result", "is_result", "eps", "scale"})
 # If one of these is not finite, the result at 0 depends on which of two equal branches a kernel takes.
@@ -54,7 +57,7 @@ def _dtypes(program: Program, random: Choices) -> Program:
     if not free:
         return program
     chosen, old = random.choice([(name, spec.dtype) for name, spec in free])
-    is_network = any("backward" in call.op for call in program.calls) or any(name in bound for name, _ in free)
+    is_network = any(call.op in traits.BACKWARD for call in program.calls) or any(name in bound for name, _ in free)
     new = random.dtype("f" if is_network else "fib")
     names = {chosen} if random.chance(0.25) and not is_network else {name for name, s in free if s.dtype == old}
     inputs = tuple((name, replace(spec, dtype=new) if name in names else spec) for name, spec in program.inputs)
@@ -63,8 +66,8 @@ def _dtypes(program: Program, random: Choices) -> Program:
 
 
 def _layouts(program: Program, random: Choices) -> Program:
-    if any("as_strided" in call.op or "group_norm" in call.op for call in program.calls):
-        return program  # these take their operands' layout for granted
+    if any(call.op in _ASSUMES_LAYOUT for call in program.calls):
+        return program
     bound = constrained(program) | saved(program)
     inputs = tuple(
         (name, spec if name in bound or spec.values else random.laid_out(spec.shape, spec.dtype, plain=0.3))

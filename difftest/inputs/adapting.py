@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from difftest.aten import SHORT_NAMES, with_arguments
-from difftest.aten.tables import Arguments, Table
+from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.attention import adapt_attention
 from difftest.inputs.editing import Editor, NotRunnable, Rewrite, recorded, rewrite
 from difftest.program import Call, Program, Ref, Symbol
@@ -16,6 +16,10 @@ _NARROW = (torch.float16, torch.bfloat16)
 _on_cpu: Table[Rewrite] = Table()
 _on_cuda: Table[Rewrite] = Table()
 _dense: Table[Rewrite] = Table()
+_NEEDS_CUDA = Table(
+    {"_fused_rms_norm_backward.default": "it has no CPU kernel", Trait("*cudnn_*").keys: "it has only a cuDNN kernel"}
+)
+_READS_A_RESERVE = Trait("_cudnn_rnn_backward.default")
 
 
 def retype(program: Program, dtype: str, notes: list[str]) -> Program:
@@ -40,13 +44,9 @@ def retype(program: Program, dtype: str, notes: list[str]) -> Program:
 def adapt(program: Program, device: str, notes: list[str]) -> Program:
     program = adapt_attention(program, device, notes)
     for call in program.calls:
-        if device == "cpu" and call.op == "aten._fused_rms_norm_backward.default":
-            raise NotRunnable(f"{call.op} needs CUDA: it has no CPU kernel")
-        if device == "cpu" and "cudnn_" in call.op:
-            raise NotRunnable(f"{call.op} needs CUDA: it has only a cuDNN kernel")
-        if call.op == "aten._cudnn_rnn_backward.default" and recorded(call).reserve in [
-            Ref(name) for name, _ in program.inputs
-        ]:
+        if device == "cpu" and (reason := _NEEDS_CUDA.get(call.op)):
+            raise NotRunnable(f"{call.op} needs CUDA: {reason}")
+        if call.op in _READS_A_RESERVE and recorded(call).reserve in [Ref(name) for name, _ in program.inputs]:
             raise NotRunnable(
                 "no valid input: the reserve has cuDNN's private layout, so only a forward call can fill it"
             )

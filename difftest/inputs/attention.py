@@ -1,21 +1,22 @@
 """Fused attention across devices. Each device has operators of its own for the same computation."""
 
 from dataclasses import replace
+from functools import partial
 
-from difftest.aten.tables import Arguments, Table
+from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.editing import Editor, NotRunnable, Rewrite, rewrite
 from difftest.program import Call, Program, Ref, TensorSpec, Value
 
 _FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
-_CUDA = [f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")]
+_NATIVE = Trait("_scaled_dot_product_flash_attention_for_cpu*")
 _on_cpu: Table[Rewrite] = Table()
 
 
 def adapt_attention(program: Program, device: str, notes: list[str]) -> Program:
     if device != "cpu":
         for call in program.calls:
-            if call.op in (_FORWARD, _BACKWARD):
+            if call.op in _NATIVE:
                 raise NotRunnable(f"{call.op} needs the CPU: capture the model on CUDA to get CUDA's attention calls")
         return program
     adapted = rewrite(program, _on_cpu, notes)
@@ -61,20 +62,23 @@ def _saved_misfit(a: Arguments, editor: Editor) -> str | None:
     return None
 
 
-@_on_cpu(" ".join(op.split(".")[1] for op in (_FORWARD, _BACKWARD)))
+@_on_cpu(_NATIVE.keys)
 def _native(call: Call, a: Arguments, editor: Editor) -> None:
-    if needed := _misfit(a, editor) or (call.op == _BACKWARD and _saved_misfit(a, editor)):
+    if needed := _misfit(a, editor) or (hasattr(a, "logsumexp") and _saved_misfit(a, editor)):
         raise NotRunnable(f"no valid input: the CPU's attention kernel needs {needed}")
 
 
-@_on_cpu(" ".join(name + suffix for name in _CUDA for suffix in ("", "_backward")))
-def _from_cuda(call: Call, a: Arguments, editor: Editor) -> str:
+@_on_cpu(
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
+    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
+)
+def _from_cuda(call: Call, a: Arguments, editor: Editor, masks_from_last: bool = False) -> str:
     query, key = editor.meta(a.query), editor.meta(a.key)
     if needed := _misfit(a, editor):
         raise NotRunnable(f"{call.op} needs CUDA: the CPU's attention kernel needs {needed}")
     if query is None or key is None or query.dim() != 4:
         raise NotRunnable(f"{call.op} needs CUDA")
-    if "flash" in call.op and a.is_causal and query.shape[2] != key.shape[2]:
+    if masks_from_last and a.is_causal and query.shape[2] != key.shape[2]:
         raise NotRunnable(f"{call.op} needs CUDA: its causal mask is aligned with the last key, not with the first")
     op, operands, results = _FORWARD, [a.query, a.key, a.value], 2
     if hasattr(a, "logsumexp"):
@@ -86,6 +90,11 @@ def _from_cuda(call: Call, a: Arguments, editor: Editor) -> str:
     return "the CPU's attention kernel in place of CUDA's" + (
         ", without dropout, which it lacks" if a.dropout_p else ""
     )
+
+
+_on_cpu("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward")(
+    partial(_from_cuda, masks_from_last=True)
+)
 
 
 def _unpadded(logsumexp: Ref, shape: tuple[int, ...], editor: Editor) -> Value:

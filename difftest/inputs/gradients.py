@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from difftest.aten import InvalidCall, flatten, resolve
+from difftest.aten import InvalidCall, flatten, resolve, traits
 from difftest.aten.schema import parameters
 from difftest.aten.shapes import META, Shapes
 from difftest.inputs.editing import recorded
@@ -17,8 +17,7 @@ _GRADIENTS = ("grad_output", "grad_in", "grad_out", "grad", "indices")
 _ALSO_CALLED = {"self": "input", "input": "self", "dimension": "dim"}
 
 
-def _forward_shape(op: str, arguments: dict[str, Any]) -> tuple[int, ...] | None:
-    name = op.split(".")[1].removesuffix("_backward")
+def _forward_shape(name: str, arguments: dict[str, Any]) -> tuple[int, ...] | None:
     sizes = arguments.get("input_sizes", arguments.get("input_size"))
     given = {"bias": None} | ({} if sizes is None else {"self": torch.empty(sizes, device=META)}) | arguments
     for overload in ("default", "Tensor", "int"):
@@ -34,10 +33,10 @@ def _forward_shape(op: str, arguments: dict[str, Any]) -> tuple[int, ...] | None
 def refit_gradients(program: Program) -> Program:
     """After a change of sizes or arguments. Only gradients, and pooling indices, that are inputs can follow."""
     for position, call in enumerate(program.calls):
-        if not call.op.split(".")[1].endswith("_backward"):
+        if (forward := traits.forward_name(call.op)) is None:
             continue
         shapes = Shapes(replace(program, calls=program.calls[:position]))
-        shape = _forward_shape(call.op, vars(shapes.arguments(call)))
+        shape = _forward_shape(forward, vars(shapes.arguments(call)))
         refs = (vars(recorded(call)).get(name) for name in _GRADIENTS)
         names = {ref.name for ref in refs if isinstance(ref, Ref)}
         inputs = tuple(

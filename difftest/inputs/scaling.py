@@ -3,6 +3,7 @@
 import bisect
 from dataclasses import replace
 
+from difftest.aten import traits
 from difftest.aten.shapes import Shapes
 from difftest.inputs.resizing import Axis, AxisKey, Resizer
 from difftest.inputs.tensors import with_narrow_gaps
@@ -62,8 +63,7 @@ def scale(program: Program, budget: int = BUDGET) -> Program:
 def narrow_gaps(program: Program, budget: int, notes: list[str]) -> Program:
     """A thin slice of a huge tensor has few elements, but costs as much to copy as the whole."""
     wide = [name for name, spec in program.inputs if spec.span - spec.offset > 8 * max(spec.numel, budget)]
-    # The strides among these operators' arguments hold only for the recorded layout.
-    if not wide or any("as_strided" in call.op for call in program.calls):
+    if not wide or any(call.op in traits.ADDRESSES_BY_STRIDES for call in program.calls):
         return program
     notes.append(f"narrower gaps in {', '.join(wide)}")
     inputs = tuple((name, with_narrow_gaps(s, s.shape) if name in wide else s) for name, s in program.inputs)

@@ -18,23 +18,30 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from difftest.aten import bind, flatten
+from difftest.aten import bind, flatten, traits
+from difftest.aten.tables import Trait
 from difftest.program import ParseError, Program, Ref, TensorSpec, case_id, format_row
 from difftest.program.operators import operator_name
 from difftest.sources.cases import Case
-from difftest.sources.notation import ANY_INTEGER, Inexpressible, obstacle, row_of
+from difftest.sources.notation import Inexpressible, obstacle, row_of
 
 MAX_ELEMENTS = 2**16
 MAX_VALUES = 2**12
 
 # Operators whose float arguments are not free: structured matrices, sorted boundaries, probabilities, variances,
 # values that are cast to integers, and what a forward pass saved.
-_STRUCTURED = re.compile(
-    r"linalg_(?!vector_norm|cross)|cholesky|^lu_|triangular_solve|geqrf|ormqr|searchsorted|bucketize|hist|bincount"
-    r"|cross_entropy(?!_with_logits)|ctc_loss|bernoulli|multinomial|poisson|binomial|^normal|gamma|dirichlet|fractional"
-    r"|segment_reduce|_fft_c2r|special_|backward"
+_STRUCTURED = Trait(
+    "*linalg_* *cholesky* lu_* triangular_solve geqrf ormqr searchsorted bucketize *hist* bincount *cross_entropy* "
+    "*ctc_loss* bernoulli multinomial poisson* binomial normal* *gamma* *dirichlet* fractional* *segment_reduce* "
+    "_fft_c2r special_* *backward*",
+    but="linalg_vector_norm linalg_cross binary_cross_entropy_with_logits",
 )
-_FREE_ANYWAY = re.compile(r"(convolution|pool\dd|pad\dd|upsample.*|select|slice|diagonal|unfold)_backward")
+_FREE_ANYWAY = Trait(
+    "*convolution_backward* *pool?d_backward *pad?d_backward *upsample*_backward *select_backward slice_backward "
+    "diagonal_backward unfold_backward"
+)
+# Autograd's and Python's bookkeeping.
+_NOT_RECORDED = Trait("detach.default lift_fresh set_.*")
 
 
 @dataclass(frozen=True)
@@ -144,11 +151,11 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         call = None
         # The other calls of a backward pass are ordinary forward operators, which have OpInfos of their own.
-        if _callable(op) and self._wanted(op) and (not self.backward or "backward" in op.name()):
+        if _callable(op) and self._wanted(op) and (not self.backward or op in traits.BACKWARD):
             with contextlib.suppress(Inexpressible):
                 call = Recorded(*_program(op, args, kwargs), op, self._info)
         result = op(*args, **kwargs)
-        if "empty" in op.name():  # later calls must not record whatever the memory held
+        if op in traits.UNINITIALISED:  # later calls must not record whatever the memory held
             with contextlib.suppress(RuntimeError):
                 result.zero_()
         results = [part for part in flatten(result) if part is not None]
@@ -163,7 +170,7 @@ def _callable(op: OpOverload) -> bool:
         operator_name(str(op))
     except ParseError:
         return False
-    return op.overloadpacket.__name__ not in ("detach", "lift_fresh", "set_")  # autograd's and Python's bookkeeping
+    return op not in _NOT_RECORDED
 
 
 def _expressible(value: Any) -> bool:
@@ -199,12 +206,11 @@ def _with_values(call: Recorded) -> Program | None:
 
 
 def _is_free(call: Recorded, role: str, tensor: Tensor) -> bool:
-    name = call.op.overloadpacket.__name__
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        return call.op.is_view or ANY_INTEGER.fullmatch(name) is not None
-    if name in ("_to_copy", "copy_"):
+        return call.op.is_view or call.op in traits.TAKES_ANY_INTEGER
+    if call.op in traits.CASTS:
         return False
-    if role.startswith("grad") or _FREE_ANYWAY.search(name):
+    if role.startswith("grad") or call.op in _FREE_ANYWAY:
         return True
     restricted = getattr(call.info, "domain", (None, None)) != (None, None)
-    return not (restricted or role == "running_var" or _STRUCTURED.search(name))
+    return not (restricted or role == "running_var" or call.op in _STRUCTURED)

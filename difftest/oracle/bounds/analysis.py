@@ -15,9 +15,9 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from difftest.aten import bind
+from difftest.aten import bind, functional, traits
 from difftest.aten.interpret import tensors_in, written_tensors
-from difftest.aten.tables import base_name, functional
+from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import storage_of
 from difftest.oracle.arithmetic import Precision
@@ -30,7 +30,7 @@ from difftest.oracle.scans import any_of
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "offset2bag", "repeats")
 # torch's decomposition of this holds the square of its length in elements.
-_QUADRATIC = ("cumprod",)
+_QUADRATIC = Trait("cumprod")
 
 
 def only_relabels(op: OpOverload) -> bool:
@@ -82,7 +82,7 @@ class Analysis(TorchDispatchMode):
                 if latitude(op, arguments) is UNINITIALISED:
                     storage_of(tensor).zero_()  # no verdict may depend on what the memory happened to hold
             return result
-        if len(targets) == 1 and (pure := functional(op)) is not None:
+        if len(targets) == 1 and traits.is_in_place(op) and (pure := functional(op)) is not None:
             result = self.apply(pure, args, kwargs)
             targets[0].copy_(result)
             self.ledger.set(targets[0], self.ledger.get(result))
@@ -103,7 +103,7 @@ class Analysis(TorchDispatchMode):
 
     def _decompose(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         decomposition = decomposition_table.get(op) or (op.decompose if op._can_decompose() else None)
-        if decomposition is None or self.depth > 16 or base_name(op) in _QUADRATIC:
+        if decomposition is None or self.depth > 16 or op in _QUADRATIC:
             return NotImplemented
         self.rewritten = True
         with self._inside():

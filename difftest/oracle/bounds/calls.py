@@ -7,9 +7,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
-from difftest.aten import bind, flatten
+from difftest.aten import bind, flatten, traits
 from difftest.aten.interpret import tensors_in, written_tensors
-from difftest.aten.tables import base_name
+from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import Precision, all_finite
 from difftest.oracle.bounds.analysis import Analysis
@@ -17,12 +17,16 @@ from difftest.oracle.bounds.elementwise import is_elementwise
 from difftest.oracle.ledger import NOT_FINITE, OPEN, plus, rounding
 
 # The reference takes the values of these from their formulas, for these reasons.
-_FROM_FORMULA = {
-    "_grouped_mm": "It has no f64 kernel.",
-    "_cdist_forward": "Its kernel may use a matmul, which cancels even in f64, and it loses a NaN if p is infinite.",
-    "_pdist_forward": "Its kernel loses a NaN if p is infinite.",
-    "ldexp": "Its kernel wraps an exponent that is past 32 bits.",
-}
+_FROM_FORMULA = Table(
+    {
+        "_grouped_mm": "It has no f64 kernel.",
+        "_cdist_forward": "Its kernel may use a matmul, which cancels even in f64, and loses a NaN if p is infinite.",
+        "_pdist_forward": "Its kernel loses a NaN if p is infinite.",
+        "ldexp": "Its kernel wraps an exponent that is past 32 bits.",
+    }
+)
+# It works from either end, and only one of the two subtracts an infinity from itself.
+_MIXES_INFINITIES = Trait("lerp")
 
 
 def bounded_call(
@@ -39,7 +43,7 @@ def bounded_call(
     except Exception:
         op(*args, **kwargs)  # an invalid call raises here, in the kernel's own words
         modelled = analysis.apply_opaque(op, trial_args, trial_kwargs)
-    uses_kernel = base_name(op) not in _FROM_FORMULA
+    uses_kernel = _FROM_FORMULA.get(op) is None
     result = op(*args, **kwargs) if targets or (uses_kernel and analysis.rewritten) else modelled
     for target in () if uses_kernel else targets:
         target.copy_(copies[id(target)])
@@ -57,8 +61,7 @@ def bounded_call(
         bound = ledger.get(model)
         bound = None if bound is None else bound.reshape(real.shape).clone()
         if analysis.rewritten and is_inexact(real.dtype):
-            # lerp works from either end, and only one of the two subtracts an infinity from itself.
-            mixes = not is_elementwise(op) or base_name(op) == "lerp"
+            mixes = not is_elementwise(op) or op in _MIXES_INFINITIES
             bound = _reconciled(real, model.reshape(real.shape), bound, limits, mixes)
         if sees_nan is not None:
             bound = plus(bound, torch.where(sees_nan, OPEN, 0.0).double())
@@ -68,7 +71,7 @@ def bounded_call(
 
 def _nan_in_gradient(op: OpOverload, arguments: dict[str, Any]) -> Tensor | None:
     """Where an activation's gradient is taken at NaN. Which branch applies there differs even within one kernel."""
-    if not (is_elementwise(op) and base_name(op).endswith("_backward")):
+    if not (is_elementwise(op) and op in traits.BACKWARD):
         return None
     point = tensors_in(list(arguments.values()))[-1]
     return None if all_finite(point) else point.isnan()

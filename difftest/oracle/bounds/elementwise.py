@@ -3,81 +3,90 @@
 import functools
 import itertools
 import math
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from difftest.aten.tables import Table, base_name, functional
+from difftest.aten import functional, traits
+from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.bounds.operation import Key, Operation, Rule
 from difftest.oracle.ledger import OPEN, distance, plus, rounding, shifted
 
 RULES: Table[Rule] = Table()
+Bounds = dict[Key, Tensor]
+# What a function that repeats, or has a pole, can give inside a bound and at neither of its ends.
+_inside: Table[Callable[[Operation, Bounds], Tensor | None]] = Table()
+# The relative and the absolute error that an underflow or overflow on the way adds.
+_out_of_range: Table[Callable[[Operation], tuple[float, float]]] = Table()
+# What regrouping with the calls around it adds, given the result and the relative size of its rounding.
+_regrouped: Table[Callable[[Operation, Tensor, float], Tensor | None]] = Table()
+# Where the result may be anything.
+_undecided: Table[Callable[[Operation, Tensor], Tensor | None]] = Table()
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_EXACT = _names(
+_EXACT = Trait(
     "abs neg positive sign signbit copysign floor ceil trunc round frac relu clamp clamp_min clamp_max hardtanh "
     "maximum minimum fmax fmin fmod nan_to_num conj_physical heaviside threshold hardshrink"
 )
-_BASIC = _names("add sub mul remainder square leaky_relu")
-_QUOTIENTS = _names("div true_divide reciprocal sqrt rsqrt")
+_BASIC = Trait("add sub mul remainder square leaky_relu")
+_QUOTIENTS = Trait("div true_divide reciprocal sqrt rsqrt")
 # Several roundings hide inside these, so they are analysed through their formulas.
-_COMPOSITE = _names(
+_COMPOSITE = Trait(
     "gelu silu mish elu celu selu softplus softshrink hardsigmoid addcmul addcdiv lerp rsub logit logaddexp "
     "logaddexp2 xlogy special_xlog1py special_entr sinc mvlgamma special_ndtr special_log_ndtr"
 )
 # Common approximations of these keep the absolute error small, but not the relative one.
-_ABSOLUTE = _names("sigmoid tanh erf erfc expm1 log log1p log2 log10 sin cos sinh asinh atanh acosh")
+_ABSOLUTE = Trait("sigmoid tanh erf erfc expm1 log log1p log2 log10 sin cos sinh asinh atanh acosh")
 # These have zeros where no implementation keeps its relative accuracy.
-_ILL_CONDITIONED = re.compile("gamma|bessel|airy|polynomial")
-_POLES = {"div": "other", "true_divide": "other", "reciprocal": "self", "remainder": "other", "fmod": "other"}
-_ORDERS = _names(
+_ILL_CONDITIONED = Trait("*gamma* *bessel* *airy* *polynomial*")
+# The argument whose zero is a pole.
+_POLES = Table({"div true_divide remainder fmod": "other", "reciprocal": "self"})
+_ORDERS = Trait(
     "sort topk kthvalue median cummax cummin amax amin aminmax max min maximum minimum fmax fmin clamp clamp_min "
     "clamp_max max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
 )
 # The argument that each of these converts to its result's dtype.
-_CASTS = {"_to_copy": "self", "copy": "src", "fill": "value"}
-_EMBEDS = _names("slice_scatter select_scatter diagonal_scatter")
+_CASTS = Table({"_to_copy": "self", "copy": "src", "fill": "value"})
+_EMBEDS = Trait("slice_scatter select_scatter diagonal_scatter")
 # On integers, the ends of an operand's bound say nothing of what these give between them.
-_SCRAMBLES = re.compile("bitwise|shift|remainder|fmod|gcd|lcm|pow|mul|square")
+_SCRAMBLES = Trait("bitwise_* __*shift__ remainder fmod gcd lcm pow mul multiply square")
 # At 0 these take a value that need not lie between those on either side.
-_TESTS_FOR_ZERO = _names("heaviside pow atan2")
-_SEES_SIGN_OF_ZERO = _names("div reciprocal rsqrt pow copysign signbit atan2")
+_TESTS_FOR_ZERO = Trait("heaviside pow atan2")
+_SEES_SIGN_OF_ZERO = Trait("div reciprocal rsqrt pow copysign signbit atan2")
+# Each operand moves the result by the same amount wherever the other is.
+_LINEAR = Trait("add sub")
+# These are no functions to approximate, but reduce their operand's range as those do.
+_REDUCES_RANGE = Trait("remainder")
+_UNTAGGED = Trait(
+    "hardswish floor_divide ldexp heaviside rsub hardswish_backward hardsigmoid_backward hardtanh_backward "
+    "elu_backward leaky_relu_backward softplus_backward mish_backward threshold_backward"
+)
 # The smallest constant factor that is allowed for, such as attention's 1 / sqrt(head size).
 _LEAST_SCALE = 1 / 32
 
 
 def is_elementwise(op: OpOverload) -> bool:
-    extra = ("hardswish", "floor_divide", "ldexp", "heaviside", "rsub")
-    activations = ("hardswish", "hardsigmoid", "hardtanh", "elu", "leaky_relu", "softplus", "mish", "threshold")
-    name = base_name(op)
     # Some in-place forms lack the tag.
-    is_tagged = any(torch.Tag.pointwise in each.tags for each in (op, functional(op) or op))
-    return is_tagged or name in extra or name in [f"{each}_backward" for each in activations]
+    pure = functional(op) if traits.is_in_place(op) else None
+    return any(torch.Tag.pointwise in each.tags for each in (op, pure or op)) or op in _UNTAGGED
 
 
 def rule_for(op: OpOverload) -> Rule | None:
-    name = base_name(op)
-    is_primitive = torch.Tag.pointwise in op.tags and name not in _COMPOSITE and not name.endswith("_backward")
+    is_primitive = torch.Tag.pointwise in op.tags and op not in _COMPOSITE and op not in traits.BACKWARD
     return RULES.get(op) or (_mapped if is_primitive else None)
 
 
-def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tensor]) -> list[Tensor]:
+def _movement(operation: Operation, keys: Iterable[Key], bounds: Bounds) -> list[Tensor]:
     """How far each result moves when these operands go to either end of their bounds together."""
     keys = list(keys)
     up, down = (
         operation.rerun({key: shifted(operation.operands[key], bounds[key], sign) for key in keys}) for sign in (1, -1)
     )
     probes = [up, down]
-    if operation.results[0].dtype == torch.bool or base_name(operation.op) in _TESTS_FOR_ZERO:
+    if operation.results[0].dtype == torch.bool or operation.op in _TESTS_FOR_ZERO:
         # A test for zero can flip between the ends.
         values = {key: operation.operands[key] for key in keys if operation.operands[key].dtype != torch.bool}
         # An exact zero keeps its sign. An open value may be zero even where the reference has NaN.
@@ -85,7 +94,7 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: dict[Key, Tenso
             key: ((value.abs() <= bounds[key]) & (bounds[key] > 0)) | (bounds[key] == OPEN)
             for key, value in values.items()
         }
-        for zero in (0.0, -0.0) if base_name(operation.op) in _SEES_SIGN_OF_ZERO else (0,):
+        for zero in (0.0, -0.0) if operation.op in _SEES_SIGN_OF_ZERO else (0,):
             at_zero = {key: value.masked_fill(reaches_zero[key], zero) for key, value in values.items()}
             probes.append(operation.rerun(at_zero))
     movements = [
@@ -116,13 +125,12 @@ def moved(operation: Operation) -> Sequence[Tensor | None]:
     for keys in (data, masks, data + masks if data and masks else []):
         if keys:
             bounds = list(map(plus, bounds, _movement(operation, keys, operation.bounds)))
-    name = base_name(operation.op)
-    if name in _CASTS:
-        bounds[0] = plus(bounds[0], _undefined_cast(operation, _CASTS[name]))
-    elif name in _ORDERS:
+    if converted := _CASTS.get(operation.op):
+        bounds[0] = plus(bounds[0], _undefined_cast(operation, converted))
+    elif operation.op in _ORDERS:
         bounds[0] = plus(bounds[0], _out_of_order(operation))
         bounds = [plus(old, _among_subnormals(operation, r)) for old, r in zip(bounds, operation.results, strict=True)]
-    elif name in _EMBEDS and (undefined := _undefined_cast(operation, "src")) is not None:
+    elif operation.op in _EMBEDS and (undefined := _undefined_cast(operation, "src")) is not None:
         nowhere = torch.zeros_like(operation.results[0], dtype=torch.float64)
         bounds[0] = plus(bounds[0], operation.rerun({("self", 0): nowhere, ("src", 0): undefined})[0])
     return bounds
@@ -156,9 +164,9 @@ def _undefined_cast(operation: Operation, argument: str) -> Tensor | None:
 
 
 def _mapped(operation: Operation) -> Sequence[Tensor | None]:
-    name, precision, bounds = base_name(operation.op), operation.precision, dict(operation.bounds)
-    is_function = name not in _EXACT | _BASIC | _QUOTIENTS
-    if precision.careless and (is_function or name == "remainder") and is_inexact(operation.results[0].dtype):
+    op, precision, bounds = operation.op, operation.precision, dict(operation.bounds)
+    is_function = not any(op in each for each in (_EXACT, _BASIC, _QUOTIENTS))
+    if precision.careless and (is_function or op in _REDUCES_RANGE) and is_inexact(operation.results[0].dtype):
         # A careless range reduction is exact for a nearby operand, as long as that operand is near.
         for key, operand in operation.operands.items():
             if is_inexact(operand.dtype):
@@ -167,97 +175,129 @@ def _mapped(operation: Operation) -> Sequence[Tensor | None]:
     totals: list[Tensor | None] = [None] * len(operation.results)
     for key in bounds:
         totals = list(map(plus, totals, _movement(operation, [key], bounds)))
-    if len(bounds) > 1 and name not in ("add", "sub"):
+    if len(bounds) > 1 and op not in _LINEAR:
         joint = _movement(operation, bounds, bounds)
         totals = [
             both if total is None else torch.maximum(total, both) for total, both in zip(totals, joint, strict=True)
         ]
     for position, result in enumerate(operation.results):
-        total = plus(totals[position], _own_rounding(operation, result, name, is_function))
-        for anything in _open_places(operation, result, name):
+        total = plus(totals[position], _own_rounding(operation, result, is_function))
+        for anything in _open_places(operation, result):
             total = torch.where(
                 anything, OPEN, torch.zeros_like(anything, dtype=torch.float64) if total is None else total
             )
         totals[position] = total
     if bounds and totals[0] is not None:
-        totals[0] = plus(totals[0], _between_the_ends(operation, name, bounds))
+        totals[0] = plus(totals[0], _between_the_ends(operation, bounds))
     return totals
 
 
-def _between_the_ends(operation: Operation, name: str, bounds: dict[Key, Tensor]) -> Tensor | None:
-    """What a function that repeats, or has a pole, can give inside a bound and at neither of its ends."""
+def _between_the_ends(operation: Operation, bounds: Bounds) -> Tensor | None:
+    """What the operator can give inside a bound and at neither of its ends."""
     result = operation.results[0]
     if not is_inexact(result.dtype):
-        is_scrambled = result.dtype != torch.bool and _SCRAMBLES.search(name)
+        is_scrambled = result.dtype != torch.bool and operation.op in _SCRAMBLES
         return (
             torch.where(functools.reduce(torch.add, bounds.values()) > 0, OPEN, 0.0).double() if is_scrambled else None
         )
-    if name in _ORDERS:
+    if operation.op in _ORDERS:
         return _among_subnormals(operation, result)
-    if result.is_complex():
-        return None
-    x, bound = getattr(operation.arguments, "self", None), bounds.get(("self", 0), 0.0)
+    rule = _inside.get(operation.op)
+    return None if rule is None or result.is_complex() else rule(operation, bounds)
 
-    def crosses(low: Tensor, high: Tensor) -> Tensor:
-        return (low.floor() != high.floor()) & low.isfinite() & high.isfinite()
 
-    if name in ("frac", "remainder", "fmod"):
-        period = torch.as_tensor(getattr(operation.arguments, "other", 1), device=result.device).double().abs()
-        spread, size = bounds.get(("other", 0), 0.0), torch.as_tensor(x).double()
-        size = size if name == "remainder" else size.abs()
-        ends = [(size + sign * bound) / (period + other * spread) for sign in (1, -1) for other in (1, -1)]
-        low, high = (functools.reduce(extreme, ends) for extreme in (torch.minimum, torch.maximum))
-        return torch.where(crosses(low if name == "remainder" else low.clamp(min=0), high), 2 * period, 0.0)
-    if name == "pow" and ("exponent", 0) in bounds:
+def _crosses(low: Tensor, high: Tensor) -> Tensor:
+    return (low.floor() != high.floor()) & low.isfinite() & high.isfinite()
+
+
+@_inside("frac fmod")
+def _sawtooth(operation: Operation, bounds: Bounds, jumps_at_zero: bool = False) -> Tensor:
+    a, bound = operation.arguments, bounds.get(("self", 0), 0.0)
+    period = torch.as_tensor(getattr(a, "other", 1), device=operation.results[0].device).double().abs()
+    spread, size = bounds.get(("other", 0), 0.0), torch.as_tensor(a.self).double()
+    size = size if jumps_at_zero else size.abs()
+    ends = [(size + sign * bound) / (period + other * spread) for sign in (1, -1) for other in (1, -1)]
+    low, high = (functools.reduce(extreme, ends) for extreme in (torch.minimum, torch.maximum))
+    return torch.where(_crosses(low if jumps_at_zero else low.clamp(min=0), high), 2 * period, 0.0)
+
+
+_inside("remainder")(functools.partial(_sawtooth, jumps_at_zero=True))
+
+
+@_inside("pow")
+def _power(operation: Operation, bounds: Bounds) -> Tensor:
+    a, bound = operation.arguments, bounds.get(("self", 0), 0.0)
+    if ("exponent", 0) in bounds:
         # A negative base has a power at whole exponents alone.
-        return torch.where((bounds["exponent", 0] > 0) & (torch.as_tensor(x).to(result.device) - bound <= 0), OPEN, 0.0)
-    if not isinstance(x, Tensor) or not isinstance(bound, Tensor):
-        return None
-    if name in ("sin", "cos", "sinc"):
-        return torch.where(bound > (0.15 if name == "sinc" else 0.5), 2.0, 0.0)
-    if name == "tan":
-        return torch.where(crosses((x - bound) / math.pi + 0.5, (x + bound) / math.pi + 0.5), OPEN, 0.0)
-    if name in ("lgamma", "digamma"):
-        return torch.where(crosses(x - bound, x + bound) & (x <= bound), OPEN, 0.0)
-    if name == "pow":
-        return torch.where((bound > 0) & (bound >= x.abs()) & (operation.arguments.exponent < 0), OPEN, 0.0)
-    return None
+        base = torch.as_tensor(a.self).to(operation.results[0].device)
+        return torch.where((bounds["exponent", 0] > 0) & (base - bound <= 0), OPEN, 0.0)
+    return torch.where((bound > 0) & (bound >= a.self.abs()) & (a.exponent < 0), OPEN, 0.0)
 
 
-def _own_rounding(operation: Operation, result: Tensor, name: str, is_function: bool) -> Tensor | None:
-    precision = operation.precision
+def _unary(keys: str, size: float, where: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """The result may move by `size` at the places that `where` finds from the operand and its bound."""
+    _inside(keys)(lambda operation, bounds: torch.where(where(operation.arguments.self, bounds["self", 0]), size, 0.0))
+
+
+_unary("sin cos", 2.0, lambda x, bound: bound > 0.5)
+_unary("sinc", 2.0, lambda x, bound: bound > 0.15)
+_unary("tan", OPEN, lambda x, bound: _crosses((x - bound) / math.pi + 0.5, (x + bound) / math.pi + 0.5))
+_unary("lgamma digamma", OPEN, lambda x, bound: _crosses(x - bound, x + bound) & (x <= bound))
+
+
+def _own_rounding(operation: Operation, result: Tensor, is_function: bool) -> Tensor | None:
+    op, precision = operation.op, operation.precision
     if not is_inexact(result.dtype):
         return None
     is_complex = any(tensor.is_complex() for tensor in operation.operands.values())
-    if name in _EXACT and not is_complex:
+    if op in _EXACT and not is_complex:
         return None
-    relative = precision.unit * precision.roundings[2 if is_function else 1 if name in _QUOTIENTS else 0]
-    absolute = precision.smallest
-    if name == "sigmoid":
-        absolute += 1 / precision.largest  # 1 / (1 + exp(-x)) is 0 once exp overflows
-    factor = getattr(operation.arguments, "other", None)
-    if name in ("mul", "div") and isinstance(factor, int | float) and factor and math.isfinite(factor):
-        # A factor such as 1 / N can be subnormal, and so keep few digits. A normal divisor is never lost altogether.
-        underflow = min(precision.smallest, precision.stored_smallest)
-        relative += min(1.0, underflow * abs(factor) if name == "div" else precision.smallest / abs(factor))
-    if _ILL_CONDITIONED.search(name):
+    relative, absolute = lost(operation) if (lost := _out_of_range.get(op)) else (0.0, 0.0)
+    relative += precision.unit * precision.roundings[2 if is_function else 1 if op in _QUOTIENTS else 0]
+    absolute += precision.smallest
+    if op in _ILL_CONDITIONED:
         # The roundings are those of terms near 1 that cancel.
         absolute += max(16, precision.roundings[2]) * precision.fine_unit
-    elif (precision.careless and name in _ABSOLUTE) or (is_complex and is_function):
+    elif (precision.careless and op in _ABSOLUTE) or (is_complex and is_function):
         absolute += 16 * precision.fine_unit
     bound = rounding(result, relative * (4 if is_complex else 1), absolute)
-    if name == "mul" and precision.careless and len(operation.operands) == 2:
-        bound += _lost_by_regrouping(operation, result)
-    if name in ("add", "sub") and operation.context.depth:
-        # Inside a call, (a - b) * c may be computed as a * c - b * c, so even an exact difference is not.
-        bound += torch.where(
-            result.isfinite(), rounding(torch.as_tensor(operation.arguments.other).double(), relative, 0), 0
-        )
+    if (rule := _regrouped.get(op)) and (more := rule(operation, result, relative)) is not None:
+        bound += more
     return bound
 
 
-def _lost_by_regrouping(operation: Operation, result: Tensor) -> Tensor:
+@_out_of_range("sigmoid")
+def _sigmoid(operation: Operation) -> tuple[float, float]:
+    """1 / (1 + exp(-x)) is 0 once exp overflows."""
+    return 0.0, 1 / operation.precision.largest
+
+
+@_out_of_range("mul")
+def _subnormal_factor(operation: Operation, divides: bool = False) -> tuple[float, float]:
+    """A factor such as 1 / N can be subnormal, and so keep few digits. A normal divisor is never lost altogether."""
+    precision, factor = operation.precision, operation.arguments.other
+    if not (isinstance(factor, int | float) and factor and math.isfinite(factor)):
+        return 0.0, 0.0
+    underflow = min(precision.smallest, precision.stored_smallest)
+    return min(1.0, underflow * abs(factor) if divides else precision.smallest / abs(factor)), 0.0
+
+
+_out_of_range("div")(functools.partial(_subnormal_factor, divides=True))
+
+
+@_regrouped("add sub")
+def _distributed(operation: Operation, result: Tensor, relative: float) -> Tensor | None:
+    """Inside a call, (a - b) * c may be computed as a * c - b * c, so even an exact difference is not."""
+    if not operation.context.depth:
+        return None
+    return torch.where(result.isfinite(), rounding(torch.as_tensor(operation.arguments.other).double(), relative, 0), 0)
+
+
+@_regrouped("mul")
+def _reassociated(operation: Operation, result: Tensor, relative: float) -> Tensor | None:
     """(a * scale) * b may be computed as a * (scale * b), which flushes a b that is barely normal."""
+    if not operation.precision.careless or len(operation.operands) != 2:
+        return None
     least = min(operation.precision.flush_below, torch.finfo(torch.float32).tiny) / _LEAST_SCALE
     lost = torch.zeros_like(result, dtype=torch.bool)
     for factor, other in itertools.permutations(operation.operands.values()):
@@ -270,20 +310,31 @@ def _is_computed(operation: Operation, operand: Tensor) -> bool:
     return operand.untyped_storage().data_ptr() not in operation.context.exact_storages
 
 
-def _open_places(operation: Operation, result: Tensor, name: str) -> Iterable[Tensor]:
+@_undecided("eq ne")
+def _nearly_equal(operation: Operation, result: Tensor) -> Tensor | None:
+    if not operation.bounds or result.dtype != torch.bool:
+        return None
+    slack, a = sum(operation.bounds.values()), operation.arguments
+    gap: Tensor = a.self.to(torch.promote_types(a.self.dtype, torch.float64)) - a.other * 1.0
+    return (gap.abs() <= slack) & (slack > 0)
+
+
+@_undecided("sinh cosh")
+def _early_overflow(operation: Operation, result: Tensor) -> Tensor | None:
+    """exp(x) / 2 overflows a little before the function does."""
+    precision = operation.precision
+    return result.isfinite() & (result.abs() > precision.largest / 2) if precision.careless else None
+
+
+def _open_places(operation: Operation, result: Tensor) -> Iterable[Tensor]:
     for key, bound in operation.bounds.items():
         if not all_finite(bound):
             yield bound == OPEN
-        if _POLES.get(name) == key[0]:
+        if _POLES.get(operation.op) == key[0]:
             yield (bound >= operation.operands[key].abs()) & (bound > 0)
-    if name in ("eq", "ne") and operation.bounds and result.dtype == torch.bool:
-        slack, a = sum(operation.bounds.values()), operation.arguments
-        gap = a.self.to(torch.promote_types(a.self.dtype, torch.float64)) - a.other * 1.0
-        yield (gap.abs() <= slack) & (slack > 0)
-    if name in ("sinh", "cosh") and operation.precision.careless:
-        # exp(x) / 2 overflows a little before the function does.
-        yield result.isfinite() & (result.abs() > operation.precision.largest / 2)
-    if name in _SEES_SIGN_OF_ZERO:
+    if (rule := _undecided.get(operation.op)) and (places := rule(operation, result)) is not None:
+        yield places
+    if operation.op in _SEES_SIGN_OF_ZERO:
         # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified, and nor is the sign of a computed NaN.
         for key, operand in operation.operands.items():
             computed = _is_computed(operation, operand)

@@ -5,6 +5,7 @@ These only shape the error bounds. The reference's values come from the operator
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from difftest.aten.tables import Table, base_name
+from difftest.aten.tables import Table
 from difftest.oracle.bounds.operation import Context
 
 aten = torch.ops.aten
@@ -49,12 +50,10 @@ def _remainder(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     return op(*(value.double() if name in whole else value for name, value in a.items()))
 
 
-@FORMULAS("addcmul addcdiv")
-def _scaled_product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+def _scaled_product(combine: Callable[..., Tensor], context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     """Eager scales the first factor on the CPU, and the product on CUDA. Any order may overflow or underflow."""
     if not any(a[name].is_floating_point() for name in ("self", "tensor1", "tensor2")):
         return NotImplemented
-    combine = torch.mul if base_name(op) == "addcmul" else torch.div
     early = a["self"] + combine(a["tensor1"] * a["value"], a["tensor2"])
     orders = [early, a["self"] + combine(a["tensor1"], a["tensor2"]) * a["value"]]
     if context.precision.careless and a["value"] != 1:
@@ -63,6 +62,10 @@ def _scaled_product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
         bounds = [bound for bound in map(context.ledger.get, orders) if bound is not None]
         context.ledger.set(early, torch.stack(bounds).amax(0) if bounds else None)
     return early
+
+
+FORMULAS("addcmul")(partial(_scaled_product, torch.mul))
+FORMULAS("addcdiv")(partial(_scaled_product, torch.div))
 
 
 @FORMULAS("ldexp")
@@ -96,10 +99,8 @@ def _round(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     return (a["self"] * scale).round() / scale if a["self"].is_floating_point() else NotImplemented
 
 
-@FORMULAS("addmm baddbmm addmv")
-def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+def _matmul_with_bias(multiply: Callable[..., Tensor], context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     bias, left, right, beta, alpha = a.values()
-    multiply = {"addmm": aten.mm, "baddbmm": aten.bmm, "addmv": aten.mv}[base_name(op)]
     product = multiply(left, right)
     product = product if alpha == 1 else product * alpha
     if alpha == 0 and product.is_floating_point():
@@ -124,6 +125,11 @@ def _matmul_with_bias(context: Context, op: OpOverload, a: dict[str, Any]) -> An
     return result
 
 
+FORMULAS("addmm")(partial(_matmul_with_bias, aten.mm))
+FORMULAS("baddbmm")(partial(_matmul_with_bias, aten.bmm))
+FORMULAS("addmv")(partial(_matmul_with_bias, aten.mv))
+
+
 def _mean(values: Tensor, dims: list[int], keepdim: bool, lost: float = 0) -> Tensor:
     total = values.sum(dims, keepdim)
     return total / max(values.numel() / max(total.numel(), 1) - lost, 0)
@@ -134,9 +140,9 @@ def _average(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     return _mean(a["self"].to(a["dtype"] or a["self"].dtype), _dims(a), a.get("keepdim", False))
 
 
-@FORMULAS("var var_mean std std_mean")
-def _variance(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
-    values, dims, keepdim, name = a["self"], _dims(a), a.get("keepdim", False), base_name(op)
+@FORMULAS("var var_mean")
+def _variance(context: Context, op: OpOverload, a: dict[str, Any], root: bool = False) -> Any:
+    values, dims, keepdim = a["self"], _dims(a), a.get("keepdim", False)
     lost = a.get("correction", a.get("unbiased"))
     lost = 1 if lost is None else lost
     mean = _mean(values, dims, True)
@@ -146,8 +152,11 @@ def _variance(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
         # E[x^2] - E[x]^2 carries the rounding of both terms.
         raw = _mean(values.abs() * values.abs(), dims, keepdim, lost)
         variance = variance + (raw - raw)
-    result = variance.sqrt() if name.startswith("std") else variance
-    return (result, mean.reshape(variance.shape)) if name.endswith("mean") else result
+    result = variance.sqrt() if root else variance
+    return (result, mean.reshape(variance.shape)) if len(op._schema.returns) == 2 else result
+
+
+FORMULAS("std std_mean")(partial(_variance, root=True))
 
 
 @FORMULAS("linalg_vector_norm")
@@ -164,8 +173,7 @@ def _index_put(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     return aten.index_put(a["self"], a["indices"], a["values"], a["accumulate"])
 
 
-@FORMULAS("prod cumprod")
-def _product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+def _product(add: Callable[..., Tensor], context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     """Each factor adds its relative error and one rounding. Any order of factors may overflow or underflow."""
     if not (a.get("dtype") or a["self"].dtype).is_floating_point:
         return NotImplemented
@@ -173,7 +181,6 @@ def _product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     with _disable_current_modes():
         precision, settings = context.precision, [value for name, value in a.items() if name not in ("self", "dtype")]
         result = op(values, *settings)
-        add = aten.cumsum if base_name(op) == "cumprod" else aten.sum
         settings = settings if add is aten.cumsum or not settings else [[settings[0]], *settings[1:]]
         known = context.operand_bound(values)
         relative = torch.full_like(values, precision.unit) + (
@@ -185,3 +192,7 @@ def _product(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
         unsure = (extreme.exp() > precision.largest / 4) | (add(relative, *settings) > 1)
         context.ledger.set(result, bound.masked_fill(~result.isfinite(), 0.0).masked_fill(unsure, torch.inf))
     return result
+
+
+FORMULAS("prod")(partial(_product, aten.sum))
+FORMULAS("cumprod")(partial(_product, aten.cumsum))

@@ -1,10 +1,12 @@
 """Bounds for resampling. Its weights come from coordinates, whose rounding grows with the size of the image."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from difftest.aten import traits
 from difftest.aten.tables import Table
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.bounds.opaque import perturbed
@@ -44,21 +46,20 @@ def _sampled(operation: Operation) -> Sequence[Tensor | None]:
 
 
 @RULES(
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d upsample_linear1d_backward "
-    "upsample_bilinear2d_backward upsample_trilinear3d_backward upsample_bicubic2d_backward"
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
+    "upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward"
 )
-def _resampled(operation: Operation) -> Sequence[Tensor | None]:
+def _resampled(operation: Operation, reach: int = 1) -> Sequence[Tensor | None]:
     (key, image), (result,) = next(iter(operation.operands.items())), operation.results
-    precision, name = operation.precision, str(operation.op)
+    precision = operation.precision
     if not image.is_floating_point():
         # Bytes are resampled in fixed point, and rounded again after the pass along each dimension.
         passes = torch.full_like(result, image.dim() - 2, dtype=torch.float64) if precision.careless else None
         return perturbed(operation) if operation.bounds else [passes]
-    reach = 3 if "cubic" in name else 1
 
     def influence(sizes: Tensor) -> Tensor:
         spread = operation.rerun({key: _nearby(sizes, reach)})[0].abs()
-        return _nearby(spread, 1) if "backward" in name else spread
+        return _nearby(spread, 1) if operation.op in traits.BACKWARD else spread
 
     scale = influence(image.abs().nan_to_num_(0.0, 0.0))
     terms = 4 * max(1.0, image.numel() / max(result.numel(), 1))
@@ -75,3 +76,6 @@ def _resampled(operation: Operation) -> Sequence[Tensor | None]:
             certain & (bound < OPEN), NOT_FINITE, bound.masked_fill(influence(unsure.double()) > 0, OPEN)
         )
     return [bound]
+
+
+RULES("upsample_bicubic2d upsample_bicubic2d_backward")(partial(_resampled, reach=3))

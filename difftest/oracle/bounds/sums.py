@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from difftest.aten.tables import Arguments, Table, base_name
+from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.bounds import elementwise, opaque
@@ -33,6 +33,8 @@ class _Sum:
     """Whether the sum is divided by their number."""
     repeats: bool = False
     """Whether the operator itself adds the same terms again and again."""
+    finish: Callable[[Operation, list[Tensor]], None] | None = None
+    """Widens the bounds in place, for what is particular to the operator."""
 
     def __call__(self, operation: Operation) -> Sequence[Tensor | None]:
         data = {key: tensor for key, tensor in operation.operands.items() if is_inexact(tensor.dtype)}
@@ -74,8 +76,8 @@ class _Sum:
             bounds.append(bound.nan_to_num_(OPEN, OPEN).masked_fill_(~(peak <= precision.largest), OPEN))
         if operation.bounds:
             _propagate(operation, sizes, total, gross, bounds)
-        if base_name(operation.op).startswith("convolution"):
-            _structural_zeros(operation, bounds)
+        if self.finish:
+            self.finish(operation, bounds)
         return bounds
 
 
@@ -162,8 +164,8 @@ def _adaptive_window(a: Arguments, result: Tensor) -> float:
 
 RULES("sum")(_Sum(lambda a, result: _share(a.self, result)))
 RULES("mm bmm mv dot")(_Sum(lambda a, _: a.self.shape[-1]))
-RULES("convolution")(_Sum(lambda a, result: a.weight.numel() / max(result.shape[1], 1) + 1))
-RULES("convolution_backward")(_Sum(_convolution_backward_terms))
+RULES("convolution")(_Sum(lambda a, result: a.weight.numel() / max(result.shape[1], 1) + 1, finish=_structural_zeros))
+RULES("convolution_backward")(_Sum(_convolution_backward_terms, finish=_structural_zeros))
 RULES("avg_pool2d avg_pool3d")(_Sum(_window, averages=True))
 RULES("avg_pool2d_backward avg_pool3d_backward")(_Sum(_window))
 RULES("_adaptive_avg_pool2d _adaptive_avg_pool3d")(_Sum(_adaptive_window, averages=True))
@@ -208,13 +210,13 @@ def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
     return [first, *others]
 
 
-_REPEATED = ("sum", "cumsum", "mm", "bmm", "mv", "dot", "prod", "cumprod", "pow", "square")
+_REPEATED = Trait("sum cumsum mm bmm mv dot prod cumprod pow square")
 
 
 def integer_overflow(operation: Operation) -> Sequence[Tensor | None]:
     """Integers are exact, but a signed sum or power that overflows wraps in one backend and saturates in another."""
-    name, results = base_name(operation.op), operation.results
-    if name not in _REPEATED or results[0].dtype not in (torch.int32, torch.int64):
+    results = operation.results
+    if operation.op not in _REPEATED or results[0].dtype not in (torch.int32, torch.int64):
         return [None] * len(results)
     sizes = {key: tensor.double().abs() for key, tensor in operation.operands.items()}
     (gross,) = operation.rerun({**sizes, ("dtype", 0): None})

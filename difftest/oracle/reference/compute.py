@@ -6,10 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from difftest.aten import execute, written
+from difftest.aten import execute, traits, written
 from difftest.aten.foreach import unrolled
 from difftest.aten.shapes import Shapes, shapes_of
-from difftest.aten.tables import base_name
 from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import elements
 from difftest.inputs.tensors import copy_of, share_memory
@@ -32,7 +31,7 @@ def _only_moves(shapes: Shapes) -> bool:
     """Whether the program rounds nothing, so that a wider dtype could not change its result."""
     return all(
         (step.op.is_view or elementwise.RULES.get(step.op))
-        and base_name(step.op) not in ("_to_copy", "copy")
+        and step.op not in traits.CASTS
         and not written(step.op, vars(step.arguments))
         and not latitude(step.op, vars(step.arguments))
         for step in shapes.steps

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 
 from difftest.aten import bind
 from difftest.aten.interpret import tensors_in
-from difftest.aten.tables import base_name
+from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import widened
 from difftest.oracle.bounds.elementwise import is_elementwise
@@ -20,51 +20,68 @@ from difftest.oracle.bounds.elementwise import is_elementwise
 DTypeOf = Callable[[Tensor], torch.dtype]
 Call = tuple[list[Any], dict[str, Any]]
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-# These round nothing, but choose by the dtype: the next number, or the pixel at a coordinate.
-_CHOOSES_BY_DTYPE = ("nextafter", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
-_CASTS_FIRST = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod")
+_COMPARISONS = Trait("eq ne lt le gt ge")
+_CASTS_FIRST = Trait("sum nansum mean nanmean prod cumsum cumprod")
+# On every device eager keeps a factor in f32, so one that 16 bits cannot hold is not lost.
+_TAKES_A_FACTOR = Trait("mul div")
+# Values for the arguments whose meaning depends on the dtype.
+_pinned: Table[Callable[[dict[str, Any], DTypeOf], dict[str, Any]]] = Table()
+# Another result that is as right as the reference's.
+_also_right: Table[Callable[[dict[str, Any], DTypeOf], Tensor | None]] = Table()
+_as_recorded: Table[Callable[[OpOverload, Call, DTypeOf], Tensor | None]] = Table()
 
 
 def first_cast(op: OpOverload, call: Call) -> torch.dtype | None:
     """The dtype to which a reduction or scan converts its operand before it starts."""
-    return call[1].get("dtype") if base_name(op) in _CASTS_FIRST and call[0] else None
+    return call[1].get("dtype") if op in _CASTS_FIRST and call[0] else None
 
 
 def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> tuple[Call, list[Tensor]]:
     """The arguments for the reference, and other results that are as right as theirs."""
     call = tree_map(lambda value: widened(value) if isinstance(value, torch.dtype) else value, call)
-    name, arguments = base_name(op), bind(op, *call)
-    if pinned := _pinned(name, arguments, dtype_of):
+    arguments = bind(op, *call)
+    if (pin := _pinned.get(op)) and (pinned := pin(arguments, dtype_of)):
         call = list((arguments | pinned).values()), {}
-    if name == "pow" and (as_power := _root_as_power(arguments, dtype_of)) is not None:
-        return call, [as_power]
+    if (rule := _also_right.get(op)) and (other := rule(arguments, dtype_of)) is not None:
+        return call, [other]
     common = _common_dtype(call, dtype_of, result) if is_elementwise(op) else None
-    if common is None or not common.is_floating_point or (rounded := _rounded(name, call, dtype_of, common)) is None:
+    if common is None or not common.is_floating_point or (rounded := _rounded(op, call, dtype_of, common)) is None:
         return call, []
     # Comparing with a number must round it, or eq(x, 0.1) would never hold. Elsewhere a kernel may skip the cast.
-    if name in _COMPARISONS and len(operands := tensors_in(call[0])) == 1 and is_inexact(operands[0].dtype):
+    if op in _COMPARISONS and len(operands := tensors_in(call[0])) == 1 and is_inexact(operands[0].dtype):
         return rounded, []
     # A kernel that computes 16-bit calls in f32 may convert straight to that.
-    halfway = _rounded(name, call, dtype_of, torch.float32) if common.itemsize < 4 else None
+    halfway = _rounded(op, call, dtype_of, torch.float32) if common.itemsize < 4 else None
     copies = tree_map(lambda v: v.clone() if isinstance(v, Tensor) else v, list(filter(None, (rounded, halfway))))
     return call, [op(*args, **kwargs) for args, kwargs in copies]
 
 
 def as_recorded(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor | None:
     """The result in the recorded dtype, for an operator whose f64 result would be another one, not a finer one."""
-    if base_name(op) == "nan_to_num" and (values := call[0][0]).is_floating_point():
-        # It replaces what has overflowed in the recorded dtype, and keeps the finer digits of the rest.
-        stored = values.to(dtype_of(values))
-        replaced: Tensor = op(torch.where(stored.isinf(), stored, values), *call[0][1:], **call[1])
-        return replaced
-    if base_name(op) not in _CHOOSES_BY_DTYPE:
+    rule = _as_recorded.get(op)
+    return rule(op, call, dtype_of) if rule else None
+
+
+@_as_recorded("nan_to_num")
+def _replace_overflows(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor | None:
+    """It replaces what has overflowed in the recorded dtype, and keeps the finer digits of the rest."""
+    (values, *args), kwargs = call
+    if not values.is_floating_point():
         return None
+    stored = values.to(dtype_of(values))
+    replaced: Tensor = op(torch.where(stored.isinf(), stored, values), *args, **kwargs)
+    return replaced
+
+
+@_as_recorded("nextafter upsample_nearest1d upsample_nearest2d upsample_nearest3d")
+def _choose_by_dtype(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor:
+    """These round nothing, but choose by the dtype: the next number, or the pixel at a coordinate."""
     args, kwargs = tree_map(lambda v: v.to(dtype_of(v), copy=True) if isinstance(v, Tensor) else v, call)
     result: Tensor = op(*args, **kwargs)
     return result
 
 
+@_also_right("pow")
 def _root_as_power(a: dict[str, Any], dtype_of: DTypeOf) -> Tensor | None:
     """Eager takes a root for an exponent of 0.5 or -0.5, but in f16 on the CPU a power. The two differ at -inf."""
     base, exponent = a["self"], a["exponent"]
@@ -73,16 +90,24 @@ def _root_as_power(a: dict[str, Any], dtype_of: DTypeOf) -> Tensor | None:
     return base.pow(torch.full_like(base, exponent))
 
 
-def _pinned(name: str, a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
-    """Arguments whose meaning depends on the dtype."""
-    if a.get("half_to_float"):
-        return {"half_to_float": False}
-    if name in ("rms_norm", "_fused_rms_norm") and a["eps"] is None:
-        return {"eps": torch.finfo(torch.promote_types(dtype_of(a["input"]), torch.float32)).eps}
-    if name == "nan_to_num" and is_inexact(a["self"].dtype):
-        top = torch.finfo(dtype_of(a["self"])).max
-        return {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if a[key] is None}
-    return {}
+@_pinned("_softmax _log_softmax")
+def _no_widening(a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
+    return {"half_to_float": False} if a["half_to_float"] else {}
+
+
+@_pinned("rms_norm _fused_rms_norm")
+def _default_eps(a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
+    if a["eps"] is not None:
+        return {}
+    return {"eps": torch.finfo(torch.promote_types(dtype_of(a["input"]), torch.float32)).eps}
+
+
+@_pinned("nan_to_num")
+def _default_extremes(a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
+    if not is_inexact(a["self"].dtype):
+        return {}
+    top = torch.finfo(dtype_of(a["self"])).max
+    return {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if a[key] is None}
 
 
 def _common_dtype(call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> torch.dtype:
@@ -96,7 +121,7 @@ def _common_dtype(call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> 
     return common
 
 
-def _rounded(name: str, call: Call, dtype_of: DTypeOf, common: torch.dtype) -> Call | None:
+def _rounded(op: OpOverload, call: Call, dtype_of: DTypeOf, common: torch.dtype) -> Call | None:
     """The arguments rounded to `common`, if that changes any."""
     changed = False
 
@@ -108,8 +133,7 @@ def _rounded(name: str, call: Call, dtype_of: DTypeOf, common: torch.dtype) -> C
                 changed, value = True, narrow
         elif type(value) in (int, float):
             number = torch.tensor(float(value)).to(common).item()
-            if name in ("mul", "div") and not abs(number - value) <= torch.finfo(common).eps * abs(value):
-                # On every device eager keeps a factor in f32, so one that 16 bits cannot hold is not lost.
+            if op in _TAKES_A_FACTOR and not abs(number - value) <= torch.finfo(common).eps * abs(value):
                 number = torch.tensor(float(value)).to(torch.promote_types(common, torch.float32)).item()
             if number != value and value == value:
                 changed, value = True, number

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
-from difftest.aten import bind, execute, flatten, resolve
+from difftest.aten import bind, execute, flatten, resolve, traits
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.shapes import Shapes
-from difftest.aten.tables import READS_A_NUMBER, base_name
+from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copies
 from difftest.oracle.arithmetic import Arithmetic, Precision, compared_as, precision, ulp, widened
@@ -29,14 +29,16 @@ from difftest.oracle.rules.positions import distribution, positions, unsure
 from difftest.program import Program
 
 # BLAS may multiply an operand by alpha, and not the sum.
-_SCALED_PRODUCTS = ("addmm", "addmv", "addbmm", "baddbmm")
+_SCALED_PRODUCTS = Trait("addmm addmv addbmm baddbmm")
 # These overflow even in the reference, and a compiler that cancels them against a later logarithm does not.
-_EXPONENTIALS = ("exp", "exp2", "expm1")
-_STATISTICS = (
-    *latitude.STATISTICS.ops.split(),
-    *("var", "std", "var_mean", "std_mean", "_softmax", "_log_softmax", "_safe_softmax", "_fused_rms_norm"),
-    *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"),
+_EXPONENTIALS = Trait("exp exp2 expm1")
+# A 16-bit sum inside these would make the bounds so wide that they excused anything.
+_STATISTICS = Trait(
+    f"{latitude.STATISTICS.ops} var std var_mean std_mean _softmax _log_softmax _safe_softmax _fused_rms_norm "
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
 )
+# A norm that multiplies its operands before it normalises them overflows much earlier than its formula does.
+_NORMS = Trait("*_norm*")
 
 
 @contextmanager
@@ -103,7 +105,7 @@ class F64Run:
         return Expected(value, bound, dtype, rules[-1] if rules else None)
 
     def _call(self, index: int, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if str(op) == "aten.view.dtype":
+        if op is torch.ops.aten.view.dtype:
             return self._reinterpreted(*args, **kwargs)
         declared = [getattr(meta, "dtype", None) for meta in flatten(self._shapes.steps[index].result)] or [None]
         cast = first_cast(op, (args, kwargs))
@@ -118,12 +120,12 @@ class F64Run:
         limits = self._limits(op, narrowest)
         self._allow_overflow(op, operands, arguments.get("alpha"), limits, narrowest)
         analysis = Analysis(self._ledger, limits, [each for each in self._input_storages if each not in self._written])
-        may_cancel = args[0].isfinite() if base_name(op) in _EXPONENTIALS and self._is_read_later(index) else None
+        may_cancel = args[0].isfinite() if op in _EXPONENTIALS and self._is_read_later(index) else None
         chosen = as_recorded(op, (args, kwargs), self._dtype)
         result, bounds = bounded_call(analysis, op, args, kwargs)
         if chosen is not None:
             result.copy_(chosen)
-        if isinstance(result, float) and base_name(op) in READS_A_NUMBER:
+        if isinstance(result, float) and op in traits.READS_A_NUMBER:
             number = self._numbers[self._program.calls[index].names[0]] = args[0].reshape(()).clone()
             bound = analysis.operand_bound(args[0])
             self._ledger.set(number, None if bound is None else bound.reshape(()))
@@ -168,10 +170,9 @@ class F64Run:
 
     def _limits(self, op: OpOverload, dtype: torch.dtype) -> Precision:
         limits = precision(self._arithmetic, dtype)
-        if base_name(op) in _STATISTICS and torch.finfo(dtype).bits < 64:
-            # A 16-bit sum inside these would make the bounds so wide that they excused anything.
+        if op in _STATISTICS and torch.finfo(dtype).bits < 64:
             return replace(limits, sum_unit=limits.fine_unit)
-        if base_name(op) in ("_to_copy", "copy"):
+        if op in traits.CASTS:
             # A cast has no intermediate to overflow: what does not fit must become infinite.
             return replace(limits, largest=math.inf)
         return limits
@@ -179,10 +180,9 @@ class F64Run:
     def _allow_overflow(
         self, op: OpOverload, operands: list[Tensor], alpha: Any, limits: Precision, dtype: torch.dtype
     ) -> None:
-        # A norm that multiplies its operands before it normalises them overflows much earlier than its formula does.
-        early = limits.careless and "_norm" in base_name(op)
+        early = limits.careless and op in _NORMS
         root = torch.finfo(torch.promote_types(dtype, torch.float32)).max ** 0.5 / 4 if early else math.inf
-        if limits.careless and base_name(op) in _SCALED_PRODUCTS and abs(alpha) > 1:
+        if limits.careless and op in _SCALED_PRODUCTS and abs(alpha) > 1:
             early, root = True, torch.finfo(dtype).max / abs(alpha)
         for tensor in operands:
             bound = self._ledger.get(tensor)

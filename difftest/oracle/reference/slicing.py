@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from difftest.aten import traits
 from difftest.aten.interpret import tensors_in
 from difftest.aten.shapes import Step
-from difftest.aten.tables import Arguments, Table, base_name
+from difftest.aten.tables import Arguments, Table
 from difftest.oracle.bounds.elementwise import is_elementwise
 from difftest.oracle.rules.latitude import STATISTICS, latitude
 
@@ -32,7 +33,7 @@ def _longest(shape: Sequence[int], among: Sequence[int]) -> int | None:
     return max(among, key=lambda dim: min(shape[dim], 64), default=None)
 
 
-@_cuts("_to_copy")
+@_cuts(traits.CASTS.keys)
 def _broadcast(a: Arguments, results: list[Tensor]) -> Cut | None:
     shape = results[0].shape
     dim = _longest(shape, range(-len(shape), 0))
@@ -92,7 +93,7 @@ def _addmm(a: Arguments, results: list[Tensor]) -> Cut:
 
 
 def cut_of(step: Step) -> Cut | None:
-    rule = _broadcast if is_elementwise(step.op) or base_name(step.op) == "copy" else _cuts.get(step.op)
+    rule = _broadcast if is_elementwise(step.op) else _cuts.get(step.op)
     results = tensors_in(step.result)
     shares_operand = len(set(step.call.uses)) < len(step.call.uses)
     if (

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from difftest.aten.tables import Table, base_name
+from difftest.aten import traits
+from difftest.aten.tables import Table, Trait
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Latitude:
 
 UNINITIALISED = Latitude(
     "uninitialised",
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
+    traits.UNINITIALISED.keys,
     "The contents of new memory are undefined.",
     "Shape, dtype and strides, and whatever the program writes there later.",
 )
@@ -123,17 +124,15 @@ RULES = (
     ROOT_OF_MINUS_INFINITY,
 )
 
-_by_op: Table[Latitude] = Table()
-for _rule in RULES:
-    _by_op(_rule.ops)(_rule)
+_by_op = Table({rule.ops: rule for rule in RULES})
+# Their `p` is the rate. That of bernoulli or geometric is not.
+_DROPOUTS = Trait("*dropout*")
 
 
 def latitude(op: OpOverload, arguments: Mapping[str, Any]) -> Latitude | None:
     """The rule that applies to this call as a whole."""
     if torch.Tag.nondeterministic_seeded in op.tags:
-        rate = (
-            arguments.get("p") if "dropout" in base_name(op) else arguments.get("dropout_p", arguments.get("dropout"))
-        )
+        rate = arguments.get("p") if op in _DROPOUTS else arguments.get("dropout_p", arguments.get("dropout"))
         if rate != 0 and arguments.get("train", arguments.get("training")) is not False:
             return RANDOM
     return FIRST_OF_TIES if arguments.get("stable") else _by_op.get(op)

@@ -1,26 +1,43 @@
 """Checks for results that have more than one right answer: indices of ties, and random samples."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from difftest.aten.tables import base_name
+from difftest.aten.tables import Table, Trait
 from difftest.oracle.expected import Distribution, Expected, Positions
 from difftest.oracle.ledger import OPEN
 
 # The chance that the test rejects a sample from the right distribution.
 _FALSE_ALARM = 1e-9
+# How many of the last dimensions an index counts through.
+_POOLED = Table({"max_pool2d_with_indices adaptive_max_pool2d": 2, "max_pool3d_with_indices adaptive_max_pool3d": 3})
+# No index occurs twice in a lane.
+_DISTINCT = Trait("topk sort argsort")
+_ANYTHING = Distribution(None, False)
+_DISTRIBUTIONS: Table[Callable[[dict[str, Any]], Distribution]] = Table(
+    {
+        "bernoulli": lambda a: Distribution((0, 1), True),
+        "rand rand_like": lambda a: Distribution((0, 1), False),
+        "multinomial": lambda a: Distribution((0, a["self"].shape[-1] - 1), True),
+        "uniform": lambda a: Distribution((a["from"], a["to"]), False),
+        "randint randint_like": lambda a: (
+            Distribution((a.get("low", 0), a["high"] - 1), True) if isinstance(a["high"], int) else _ANYTHING
+        ),
+    }
+)
 
 
 def positions(op: OpOverload, a: dict[str, Any], indices: Tensor, bound: Tensor | None) -> Positions:
     """The rule for `indices`, a result of the call, whose operand has this bound."""
-    name, source = base_name(op), a["self"]
+    source = a["self"]
     bound = None if bound is None else bound.expand(source.shape)
-    if "pool" in name:
-        lead = source.dim() - (3 if "3d" in name else 2)
+    if pooled := _POOLED.get(op):
+        lead = source.dim() - pooled
         view, shape, dim = (*source.shape[:lead], math.prod(source.shape[lead:])), (*indices.shape[:lead], -1), -1
     elif a.get("dim") is None or source.dim() == 0:
         view, shape, dim = (source.numel(),), (-1,), -1
@@ -31,7 +48,7 @@ def positions(op: OpOverload, a: dict[str, Any], indices: Tensor, bound: Tensor 
     def lined_up(tensor: Tensor) -> Tensor:
         return tensor.reshape(view).movedim(dim, -1).clone(memory_format=torch.contiguous_format)
 
-    distinct = name in ("topk", "sort", "argsort")
+    distinct = op in _DISTINCT
     return Positions(
         lined_up(source), None if bound is None else lined_up(bound), shape, dim, distinct, a.get("sorted", True)
     )
@@ -88,16 +105,8 @@ def accept_ties(rule: Positions, got: Tensor, wanted: Tensor) -> Tensor:
 
 
 def distribution(op: OpOverload, a: dict[str, Any]) -> Distribution:
-    name = base_name(op)
-    if name in ("bernoulli", "rand", "rand_like"):
-        return Distribution((0, 1), name == "bernoulli")
-    if name == "multinomial":
-        return Distribution((0, a["self"].shape[-1] - 1), True)
-    if name == "uniform":
-        return Distribution((a["from"], a["to"]), False)
-    if name in ("randint", "randint_like") and isinstance(a["high"], int):
-        return Distribution((a.get("low", 0), a["high"] - 1), True)
-    return Distribution(None, False)
+    rule = _DISTRIBUTIONS.get(op)
+    return rule(a) if rule else _ANYTHING
 
 
 def sample_problem(rule: Distribution, got: Tensor, expected: Expected) -> str | None:

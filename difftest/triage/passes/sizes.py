@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from difftest.aten import with_arguments
-from difftest.aten.tables import base_name
+from difftest.aten.tables import Table
 from difftest.inputs.editing import recorded
 from difftest.inputs.gradients import refit_gradients
 from difftest.inputs.resizing import AxisKey, Resizer
@@ -18,7 +18,8 @@ from difftest.program import Call, Program, TensorSpec
 from difftest.triage.reducer import Answer, Reducer
 
 _SIZE_LISTS = (*SIZE_ARGUMENTS, "input_size", "output_size", "repeats")
-_COUNTS = {"arange": "end", "linspace": "steps", "logspace": "steps", "eye": "n", "randperm": "n", "topk": "k"}
+# The argument that sets the length of the result.
+_COUNTS = Table({"arange": "end", "linspace logspace": "steps", "eye randperm": "n", "topk": "k"})
 _DIMS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension", "start_dim", "end_dim")
 _VECTOR = 16
 _CAPS = (2, 4, 9, 17, 33, 129, 1025)
@@ -62,7 +63,7 @@ def _listed(value: Any) -> tuple[int, ...]:
 
 
 def _size_arguments(call: Call) -> dict[str, Any]:
-    names = (*_SIZE_LISTS, _COUNTS.get(base_name(call.op)))
+    names = (*_SIZE_LISTS, _COUNTS.get(call.op))
     return {name: value for name, value in vars(recorded(call)).items() if name in names and _listed(value)}
 
 
