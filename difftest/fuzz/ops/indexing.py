@@ -4,20 +4,25 @@ import math
 from typing import Any
 
 from difftest.fuzz.builder import Builder, Value
-from difftest.fuzz.ops.catalogue import makes
+from difftest.fuzz.ops.catalogue import makes, takes
 
 _RANKED = (1, 2, 2, 3)
 
 
-@makes("gather", "gather index_select", 2)
+@makes("gather", "gather", 2)
 def _gather(b: Builder, op: str) -> list[Value]:
     x, random = b.subject(ranks=_RANKED, least=1), b.random
     dim = random.dim(x.rank)
-    if op == "index_select":
-        return b.call(op, x, dim, b.index(random.pick([random.size()], [random.size()], []), random.pick("i64", "i32")))
     shape = [random.pick(size, random.randint(1, size)) for size in x.shape]
     shape[dim] = random.size()
     return b.call(op, x, dim, b.index(shape))
+
+
+@makes("gather", "index_select", 2)
+def _index_select(b: Builder, op: str) -> list[Value]:
+    x, random = b.subject(ranks=_RANKED, least=1), b.random
+    dim = random.dim(x.rank)
+    return b.call(op, x, dim, b.index(random.pick([random.size()], [random.size()], []), random.pick("i64", "i32")))
 
 
 def _indices(b: Builder, x: Value, distinct: bool) -> list[Value | None]:
@@ -44,30 +49,33 @@ def _index_put(b: Builder, op: str) -> list[Value]:
     return b.call(op, x, indices, b.beside(shape, x.dtype, broadcast=True), accumulate)
 
 
-@makes("scatter", "scatter.src scatter.value scatter_add scatter_reduce.two", 1.5)
-def _scatter(b: Builder, op: str) -> list[Value]:
+@makes("scatter", "scatter_add scatter_reduce.two", 1.5)
+@makes("scatter", "scatter.src scatter.value", 1.5, overwrites=True)
+def _scatter(b: Builder, op: str, overwrites: bool = False) -> list[Value]:
     x, random = b.subject(ranks=_RANKED, least=1), b.random
-    dim, overwrites = random.dim(x.rank), op.startswith("scatter.")
+    dim = random.dim(x.rank)
     shape = [random.pick(size, random.randint(1, size)) for size in x.shape]
     shape[dim] = shape[dim] if overwrites else random.size(1)
     index = b.index(shape, distinct=overwrites)
-    if op == "scatter.value":
+    if takes(op, "value"):
         return b.call(op, x, dim, index, random.number(x.dtype, exact=True))
     source = b.beside([size + random.pick(0, 0, 0, 1) for size in shape], x.dtype)
-    if op != "scatter_reduce.two":
+    if not takes(op, "reduce"):
         return b.call(op, x, dim, index, source)
     how = random.pick("sum", "prod", "mean", "amax", "amin")
     return b.call(op, x, dim, index, source, how, include_self=random.flag())
 
 
-@makes("scatter", "index_add index_copy index_fill.int_Scalar")
-def _along(b: Builder, op: str) -> list[Value]:
+@makes("scatter", "index_fill.int_Scalar")
+@makes("scatter", "index_copy", overwrites=True)
+@makes("scatter", "index_add")
+def _along(b: Builder, op: str, overwrites: bool = False) -> list[Value]:
     x, random = b.subject(ranks=_RANKED, least=1), b.random
     dim = random.dim(x.rank)
     count = random.randint(1, x.shape[dim])
-    index, number = b.index([count], distinct=op == "index_copy"), random.number(x.dtype, exact=True)
-    source: Any = number if op.startswith("index_fill") else b.beside(x.shape_with(dim, count), x.dtype)
-    return b.call(op, x, dim, index, source, **({"alpha": number} if op == "index_add" and random.flag() else {}))
+    index, number = b.index([count], distinct=overwrites), random.number(x.dtype, exact=True)
+    source: Any = number if takes(op, "value") else b.beside(x.shape_with(dim, count), x.dtype)
+    return b.call(op, x, dim, index, source, **({"alpha": number} if takes(op, "alpha") and random.flag() else {}))
 
 
 @makes("scatter", "masked_scatter", 0.7)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from difftest.fuzz.builder import Builder, DeadEnd, Value
-from difftest.fuzz.ops.catalogue import makes
+from difftest.fuzz.ops.catalogue import makes, takes
 
 aten = torch.ops.aten
 
@@ -33,12 +33,16 @@ def _saved(b: Builder, like: torch.Tensor, dtype: str) -> Value:
     return b.index(like.shape, dtype, distinct=True)
 
 
-@makes("matmul", "mm bmm addmm baddbmm addmv", 2)
-def _matmul(b: Builder, op: str) -> list[Value]:
-    x, random = b.subject("fi", [3] if "bmm" in op else [2]), b.random
-    columns = [] if op == "addmv" else [random.size()]
+@makes("matmul", "addmv", 2)
+@makes("matmul", "baddbmm", 2, rank=3)
+@makes("matmul", "addmm", 2)
+@makes("matmul", "bmm", 2, rank=3)
+@makes("matmul", "mm", 2)
+def _matmul(b: Builder, op: str, rank: int = 2) -> list[Value]:
+    x, random = b.subject("fi", [rank]), b.random
+    columns = [] if takes(op, "vec") else [random.size()]
     other = b.beside([*x.shape[:-2], x.shape[-1], *columns], x.dtype)
-    if "add" not in op:
+    if not takes(op, "beta"):
         return b.call(op, x, other)
     # PyTorch asks for whole factors with integers.
     factors = (0, 0.0, 1, 1.0, 2, -0.5 if x.kind == "f" else -3)
@@ -60,45 +64,53 @@ def _convolution(b: Builder, op: str) -> list[Value]:
     each = random.pick(1, 2, 4)
     weight = b.new([*([x.shape[1], each] if transposed else [each * groups, x.shape[1] // groups]), *kernel], x.dtype)
     settings = (stride, padding, dilation, transposed, [random.randrange(s) * transposed for s in stride], groups)
-    if op == "convolution":
+    if not takes(op, "grad_output"):
         return b.call(op, x, weight, b.new([each * groups], x.dtype) if random.flag() else None, *settings)
     grad, _ = _gradient(b, aten.convolution, x, weight, None, *settings)
     return b.call(op, grad, x, weight, [each * groups], *settings, [True, random.flag(), random.flag()])
 
 
-@makes("network", "avg_pool1d avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward")
-@makes("network", "max_pool2d_with_indices max_pool3d_with_indices max_pool2d_with_indices_backward")
-def _pool(b: Builder, op: str) -> list[Value]:
-    random, spatial = b.random, int(op.partition("pool")[2][0])
-    x = _image(b, spatial)
+@makes("network", "avg_pool3d_backward", spatial=3, forward=aten.avg_pool3d)
+@makes("network", "avg_pool2d_backward", forward=aten.avg_pool2d)
+@makes("network", "avg_pool3d", spatial=3)
+@makes("network", "avg_pool2d")
+@makes("network", "avg_pool1d", spatial=1)
+@makes("network", "max_pool2d_with_indices_backward", forward=aten.max_pool2d_with_indices)
+@makes("network", "max_pool3d_with_indices", spatial=3)
+@makes("network", "max_pool2d_with_indices")
+def _pool(b: Builder, op: str, spatial: int = 2, forward: Any = None) -> list[Value]:
+    x, random = _image(b, spatial), b.random
     kernel = [random.pick(1, 2, 3, 3, 4, 6) for _ in range(spatial)]
     settings: list[Any] = [kernel, [random.pick(1, 2, 3) for _ in kernel], [random.randint(0, k // 2) for k in kernel]]
-    if op.startswith("max"):
+    if takes(op, "dilation"):
         # With dilation, a window can lie wholly in the padding, and then has no index to give.
         settings += [[1 if pad else random.pick(1, 1, 2) for pad in settings[2]], random.flag()]
     else:
         settings += [random.flag(), random.flag(), *[random.pick(None, None, 1, 3)] * (spatial > 1)]
-    if not op.endswith("_backward"):
+    if forward is None:
         return b.call(op, x, *settings)
-    grad, result = _gradient(b, getattr(aten, op.removesuffix("_backward")), x, *settings)
-    return b.call(op, grad, x, *settings, *([_saved(b, result[1], "i64")] if op.startswith("max") else []))
+    grad, result = _gradient(b, forward, x, *settings)
+    return b.call(op, grad, x, *settings, *([_saved(b, result[1], "i64")] if takes(op, "indices") else []))
 
 
-@makes("network", "adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d _adaptive_avg_pool2d_backward", 0.7)
+@makes("network", "_adaptive_avg_pool2d_backward", 0.7)
+@makes("network", "_adaptive_avg_pool3d", 0.7, spatial=3)
+@makes("network", "_adaptive_avg_pool2d", 0.7)
+@makes("network", "adaptive_avg_pool1d", 0.7, spatial=1)
 @makes("network", "adaptive_max_pool2d", 0.7)
-def _adaptive(b: Builder, op: str) -> list[Value]:
-    spatial = int(op.partition("pool")[2][0])
+def _adaptive(b: Builder, op: str, spatial: int = 2) -> list[Value]:
     x = _image(b, spatial)
     size = [b.random.pick(1, 2, 3, 5, 7, side) for side in x.shape[-spatial:]]
-    if op.endswith("_backward"):
+    if takes(op, "grad_output"):
         return b.call(op, _gradient(b, aten._adaptive_avg_pool2d, x, size)[0], x)
     return b.call(op, x, size)
 
 
-@makes("network", "upsample_nearest2d.vec upsample_bilinear2d.vec upsample_bicubic2d.vec upsample_nearest1d.vec")
-def _upsample(b: Builder, op: str) -> list[Value]:
-    random, spatial = b.random, int(op[-6])
-    x, corners = _image(b, spatial, batched=True), [random.flag()] * ("nearest" not in op)
+@makes("network", "upsample_nearest1d.vec", spatial=1)
+@makes("network", "upsample_nearest2d.vec upsample_bilinear2d.vec upsample_bicubic2d.vec")
+def _upsample(b: Builder, op: str, spatial: int = 2) -> list[Value]:
+    random = b.random
+    x, corners = _image(b, spatial, batched=True), [random.flag()] * takes(op, "align_corners")
     if random.flag():
         return b.call(op, x, [random.pick(1, 2, 5, 7, 16, 23) for _ in range(spatial)], *corners, None)
     return b.call(op, x, None, *corners, [random.pick(1.0, 2.0, 0.5, 1.5, 1.1, 3.0) for _ in range(spatial)])
@@ -115,7 +127,7 @@ def _grid_sample(b: Builder, op: str) -> list[Value]:
 def _columns(b: Builder, op: str) -> list[Value]:
     x = _image(b, 2, batched=True)
     settings = [[b.random.choice(options) for _ in range(2)] for options in ((1, 2, 3), (1, 1, 2), (0, 1), (1, 2))]
-    if op == "im2col":
+    if not takes(op, "output_size"):
         return b.call(op, x, *settings)
     return b.call(op, _gradient(b, aten.im2col, x, *settings)[0], x.shape[-2:], *settings)
 
@@ -129,7 +141,7 @@ def _layer_norm(b: Builder, op: str) -> list[Value]:
     x = b.subject("f", (1, 2, 3), least=1)
     shape = x.shape[-b.random.randint(1, x.rank) :]
     weight, bias = _affine(b, shape, x.dtype)
-    if not op.endswith("_backward"):
+    if not takes(op, "grad_out"):
         return b.call(op, x, shape, weight, bias, b.random.pick(1e-5, 1e-12, 0.1))[:1]
     grad, result = _gradient(b, aten.native_layer_norm, x, shape, weight, bias, 1e-5)
     mean, rstd = (_saved(b, part, x.dtype) for part in result[1:])
@@ -144,7 +156,7 @@ def _group_norm(b: Builder, op: str) -> list[Value]:
     x = b.new([random.pick(1, 2), groups * random.pick(1, 2, 8), *random.shape(1, 1)], dtype, plain=1)
     weight, bias = (b.new(x.shape[1:2], dtype, plain=1) for _ in range(2))
     sizes = (*x.shape[:2], math.prod(x.shape[2:]), groups)
-    if not op.endswith("_backward"):
+    if not takes(op, "grad_out"):
         return b.call(op, x, random.pick(weight, None), random.pick(bias, None), *sizes, 1e-5)
     mean, rstd = (b.index([x.shape[0], groups], dtype, distinct=True) for _ in range(2))
     return b.call(op, b.new(x.shape, dtype, plain=1), x, mean, rstd, weight, *sizes, [True, True, True])
@@ -155,8 +167,8 @@ def _group_norm(b: Builder, op: str) -> list[Value]:
 )
 def _batch_norm(b: Builder, op: str) -> list[Value]:
     x = b.subject("f", (2, 3, 4), least=2)
-    running = [b.new(x.shape[1:2], x.dtype, reserved=True, plain=1) for _ in range(2 * ("no_stats" not in op))]
-    training = [True] * ("no_training" not in op)
+    running = [b.new(x.shape[1:2], x.dtype, reserved=True, plain=1) for _ in range(2 * takes(op, "running_mean"))]
+    training = [True] * takes(op, "training")
     return b.call(op, x, *_affine(b, x.shape[1:2], x.dtype), *running, *training, b.random.pick(0.1, 0.0, 1.0), 1e-5)[
         :1
     ]
@@ -165,7 +177,7 @@ def _batch_norm(b: Builder, op: str) -> list[Value]:
 @makes("alone", "_cdist_forward _pdist_forward", 0.4)
 def _distance(b: Builder, op: str) -> list[Value]:
     x, order = b.subject("f", [2], least=1), b.random.pick(2.0, 1.0, 0.0, 3.0, math.inf)
-    if op == "_pdist_forward":
+    if not takes(op, "x2"):
         return b.call(op, x, order)
     # Mode 2 forbids the matrix product, whose cancellation eager documents.
     return b.call(op, x, b.beside([b.random.size(1), x.shape[1]], x.dtype), order, 2)
@@ -176,5 +188,6 @@ def _fft(b: Builder, op: str) -> list[Value]:
     """The inverse takes a real signal's transform, since what it does with any other is not specified."""
     x, random = b.subject("f", (1, 2), least=1), b.random
     dims, norm = [x.rank - 1], random.randrange(3)
-    spectrum = b.call("_fft_r2c", x, dims, norm, op == "_fft_c2r" or random.flag())
-    return b.call(op, *spectrum, dims, norm, x.shape[-1]) if op == "_fft_c2r" else spectrum
+    is_inverse = takes(op, "last_dim_size")
+    spectrum = b.call("_fft_r2c", x, dims, norm, is_inverse or random.flag())
+    return b.call(op, *spectrum, dims, norm, x.shape[-1]) if is_inverse else spectrum

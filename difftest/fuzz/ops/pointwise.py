@@ -4,7 +4,7 @@ from typing import Any
 
 from difftest.fuzz.builder import Builder, DeadEnd, Value
 from difftest.fuzz.choices import kind
-from difftest.fuzz.ops.catalogue import makes
+from difftest.fuzz.ops.catalogue import makes, takes, takes_tensor
 from difftest.program import Symbol
 
 
@@ -32,11 +32,11 @@ def _into(b: Builder, op: str) -> list[Value]:
     return b.call(op, x, b.beside(x.shape, x.dtype), out=b.new(x.shape, x.dtype))
 
 
-@makes("pointwise", "add.Tensor sub.Tensor", 4)
+@makes("pointwise", "add.Tensor sub.Tensor", 4, numbers=0.3)
 @makes("pointwise", "add.Scalar sub.Scalar rsub.Scalar rsub.Tensor")
-def _add(b: Builder, op: str) -> list[Value]:
+def _add(b: Builder, op: str, numbers: float = 0) -> list[Value]:
     x, random = b.subject(), b.random
-    is_number = op.endswith("Scalar") or (op != "rsub.Tensor" and random.chance(0.3))
+    is_number = not takes_tensor(op, "other") or (numbers and random.chance(numbers))
     other = random.number(x.dtype) if is_number else b.beside(x.shape, x.dtype, broadcast=True, mixed=0.3)
     return b.call(op, x, other, **({"alpha": random.number(x.dtype)} if random.chance(0.25) else {}))
 
@@ -54,22 +54,24 @@ def _with_number(b: Builder, op: str) -> list[Value]:
 def _divide(b: Builder, op: str) -> list[Value]:
     x, random = b.subject("fi"), b.random
     other: Any = random.divisor(x.dtype)
-    if "Scalar" not in op and x.kind == "f":
+    if takes_tensor(op, "other") and x.kind == "f":
         other = b.beside(x.shape, x.dtype, broadcast=True)
-    elif "Scalar" not in op:
+    elif takes_tensor(op, "other"):
         other = b.new(
             random.pick(x.shape, x.shape, x.shape[-1:], ()), random.pick(x.dtype, random.dtype("fi")), reserved=True
         )
-    return b.call(op, x, other, **({"rounding_mode": random.pick("floor", "trunc")} if "mode" in op else {}))
+    return b.call(
+        op, x, other, **({"rounding_mode": random.pick("floor", "trunc")} if takes(op, "rounding_mode") else {})
+    )
 
 
 @makes("pointwise", "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", 1.5)
 def _power(b: Builder, op: str) -> list[Value]:
     random = b.random
-    if op == "pow.Scalar":
+    if not takes_tensor(op, "self"):
         return b.call(op, random.pick(2, 2.0, 1, 0, 0.5, 10, -2.0), b.subject("f"))
     x = b.subject("fi")
-    if op == "pow.Tensor_Tensor":
+    if takes_tensor(op, "exponent"):
         return b.call(op, x, b.new(x.shape, random.pick(x.dtype, random.dtype("fi")), reserved=True))
     return b.call(op, x, random.pick(0, 0.0, 1, 1.0, 2, 2.0, 3, 5, 0.5, -0.5, -1, -1.0, -2, 1.5, 33))
 
@@ -77,49 +79,60 @@ def _power(b: Builder, op: str) -> list[Value]:
 @makes("pointwise", "bitwise_left_shift.Tensor bitwise_right_shift.Tensor __lshift__.Scalar __rshift__.Scalar", 0.7)
 def _shift(b: Builder, op: str) -> list[Value]:
     x = b.subject("i")
-    return b.call(op, x, b.random.randrange(8) if "Scalar" in op else b.new(x.shape, x.dtype, reserved=True))
+    return b.call(op, x, b.new(x.shape, x.dtype, reserved=True) if takes_tensor(op, "other") else b.random.randrange(8))
 
 
 @makes("pointwise", "clamp hardtanh clamp.Tensor", 1.5)
 def _clamp(b: Builder, op: str) -> list[Value]:
     x, random = b.subject("fi"), b.random
+    needs_range = takes(op, "min_val")
     ends: list[Any] = [random.number(x.dtype) for _ in range(2)]
-    if op == "clamp.Tensor":
+    if takes_tensor(op, "min"):
         ends = [b.beside(x.shape, x.dtype, broadcast=True, mixed=0.15) for _ in range(2)]
-    elif op == "hardtanh" or random.chance(0.8):
+    elif needs_range or random.chance(0.8):
         ends.sort()
-    if op != "hardtanh" and random.chance(0.4):
+    if not needs_range and random.chance(0.4):
         ends[random.randrange(2)] = None
     return b.call(op, x, *ends)
 
 
-@makes("pointwise", "where.self masked_fill.Scalar", 3)
-def _choose(b: Builder, op: str) -> list[Value]:
+@makes("pointwise", "where.self", 3)
+def _where(b: Builder, op: str) -> list[Value]:
     x = b.subject()
-    if x.dtype == "b8" and op == "where.self":
+    if x.dtype == "b8":
         first = b.beside(x.shape, b.random.dtype(), broadcast=True)
         return b.call(op, x, first, b.beside(x.shape, first.dtype, broadcast=True, mixed=0.3))
     mask = b.beside(x.shape, "b8", broadcast=True)
-    if op == "where.self":
-        return b.call(op, mask, x, b.beside(x.shape, x.dtype, broadcast=True, mixed=0.3))
-    return b.call(op, x, mask, b.random.number(x.dtype, exact=True))
+    return b.call(op, mask, x, b.beside(x.shape, x.dtype, broadcast=True, mixed=0.3))
 
 
-@makes("pointwise", "addcmul addcdiv lerp.Scalar lerp.Tensor", 0.7)
-def _ternary(b: Builder, op: str) -> list[Value]:
-    x = b.subject("fi" if op == "addcmul" else "f")
-    others = [b.beside(x.shape, x.dtype, broadcast=True) for _ in range(1 if op == "lerp.Scalar" else 2)]
+@makes("pointwise", "masked_fill.Scalar", 3)
+def _masked_fill(b: Builder, op: str) -> list[Value]:
+    x = b.subject()
+    return b.call(op, x, b.beside(x.shape, "b8", broadcast=True), b.random.number(x.dtype, exact=True))
+
+
+@makes("pointwise", "lerp.Tensor", 0.7)
+@makes("pointwise", "lerp.Scalar", 0.7, tensors=1)
+@makes("pointwise", "addcdiv", 0.7)
+@makes("pointwise", "addcmul", 0.7, kinds="fi")
+def _ternary(b: Builder, op: str, kinds: str = "f", tensors: int = 2) -> list[Value]:
+    x = b.subject(kinds)
+    others = [b.beside(x.shape, x.dtype, broadcast=True) for _ in range(tensors)]
     number = b.random.number(x.dtype, exact=True)
-    return b.call(op, x, *others, *[number] * (op == "lerp.Scalar"), **({"value": number} if "add" in op else {}))
+    return b.call(op, x, *others, *[number] * (2 - tensors), **({"value": number} if takes(op, "value") else {}))
 
 
-@makes("pointwise", "gelu elu celu leaky_relu softplus softshrink hardshrink threshold nan_to_num round.decimals", 0.7)
-def _activation(b: Builder, op: str) -> list[Value]:
-    x, pick = b.subject("fi" if op == "threshold" else "f"), b.random.pick
-    if op in ("gelu", "round.decimals"):
-        return b.call(
-            op, x, **({"approximate": pick("none", "tanh")} if op == "gelu" else {"decimals": pick(0, 1, -1)})
-        )
+@makes("pointwise", "round.decimals", 0.7, keyword=("decimals", 0, 1, -1))
+@makes("pointwise", "nan_to_num", 0.7)
+@makes("pointwise", "threshold", 0.7, kinds="fi")
+@makes("pointwise", "elu celu leaky_relu softplus softshrink hardshrink", 0.7)
+@makes("pointwise", "gelu", 0.7, keyword=("approximate", "none", "tanh"))
+def _activation(b: Builder, op: str, kinds: str = "f", keyword: tuple[Any, ...] = ()) -> list[Value]:
+    """`keyword` is the name of the operator's one setting, and its values."""
+    x, pick = b.subject(kinds), b.random.pick
+    if keyword:
+        return b.call(op, x, **{keyword[0]: pick(*keyword[1:])})
     args: dict[str, list[Any]] = {
         "elu": [pick(1, 0.0, 2.5, -1.0), pick(1, 2.0), pick(1, 0.5, -1.0)],
         "celu": [pick(1.0, 0.5, -2.0)],
@@ -152,14 +165,14 @@ def _copy(b: Builder, op: str) -> list[Value]:
 @makes("fill", "fill.Scalar zero", 2)
 def _fill(b: Builder, op: str) -> list[Value]:
     x = b.subject()
-    return b.call(op, x, *[b.random.number(x.dtype, exact=True)] * (op != "zero"))
+    return b.call(op, x, *[b.random.number(x.dtype, exact=True)] * takes(op, "value"))
 
 
 @makes("constant", "full_like ones_like zeros_like", 1.5)
 def _like(b: Builder, op: str) -> list[Value]:
     x, random = b.subject(), b.random
     dtype = random.dtype() if random.chance(0.3) else None
-    value = [random.number(dtype or x.dtype, exact=True)] * (op == "full_like")
+    value = [random.number(dtype or x.dtype, exact=True)] * takes(op, "fill_value")
     return b.call(op, x, *value, **({"dtype": Symbol(dtype)} if dtype else {}))
 
 
@@ -173,7 +186,7 @@ def _constant(b: Builder, op: str) -> list[Value]:
     length, value = shape[-1] if shape else random.size(), random.number(dtype, exact=True)
     special: dict[str, list[Any]] = {"full": [shape, value], "scalar_tensor": [value], "eye.m": [random.size(), length]}
     args = special.get(op, [shape])
-    if op == "arange.start_step":
+    if takes(op, "step"):
         dtype = random.pick(dtype, "i64")
         start, step = (0, 1) if random.flag() else (random.pick(0, 1, -3, -20, 100), random.pick(1, 2, -1, -3, 7))
         if kind(dtype) == "f" and random.flag():
@@ -184,22 +197,23 @@ def _constant(b: Builder, op: str) -> list[Value]:
         limit = {"u8": 255, "i8": 127, "bf16": 128, "f16": 1024, "i16": 2**15 - 1}.get(dtype, 2**23)
         if max(map(abs, args)) > limit or (dtype == "u8" and min(args) < 0):
             raise DeadEnd
-    elif op == "linspace":
+    elif takes(op, "steps"):
         dtype, args = random.dtype("f"), [random.pick(0, -1.0, 2.5), random.pick(1, 0.0, 10.0), length]
     return b.call(op, *args, dtype=Symbol(dtype))
 
 
-@makes("alone", "rand randn randperm empty.memory_format empty_strided native_dropout", 0.3)
+# Nothing computed from these could be checked.
+@makes("alone", "rand randn randperm empty.memory_format empty_strided", 0.3)
 def _unpredictable(b: Builder, op: str) -> list[Value]:
-    """Nothing computed from these could be checked."""
-    random = b.random
-    if op == "native_dropout":
-        return b.call(op, b.subject("f"), random.pick(0.0, 0.1, 0.5, 1.0), random.pick(True, True, False))
-    if op == "randperm":
-        return b.call(op, random.size())
-    spec = random.laid_out(random.shape(), random.dtype("f"))
-    strides = [spec.strides] * (op == "empty_strided")
-    return b.call(op, spec.shape, *strides, dtype=Symbol(spec.dtype))
+    if not takes(op, "size"):
+        return b.call(op, b.random.size())
+    spec = b.random.laid_out(b.random.shape(), b.random.dtype("f"))
+    return b.call(op, spec.shape, *[spec.strides] * takes(op, "stride"), dtype=Symbol(spec.dtype))
+
+
+@makes("alone", "native_dropout", 0.3)
+def _dropout(b: Builder, op: str) -> list[Value]:
+    return b.call(op, b.subject("f"), b.random.pick(0.0, 0.1, 0.5, 1.0), b.random.pick(True, True, False))
 
 
 @makes("alone", "_local_scalar_dense", 0.2)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from difftest.fuzz.builder import Builder, Value
-from difftest.fuzz.ops.catalogue import makes
+from difftest.fuzz.ops.catalogue import makes, takes
 from difftest.program import Symbol
 
 
@@ -12,19 +12,24 @@ def _widened(b: Builder, x: Value, kinds: str = "fi") -> dict[str, Any]:
     return {"dtype": Symbol(b.random.dtype("f" if x.kind == "f" else kinds))} if b.random.chance(0.25) else {}
 
 
-@makes("reduction", "sum.dim_IntList amax amin", 3)
-@makes("reduction", "mean.dim any.dims all.dims logsumexp nansum", 1.2)
-def _over_dims(b: Builder, op: str) -> list[Value]:
+@makes("reduction", "amax amin", 3)
+@makes("reduction", "sum.dim_IntList", 3, kinds="fi")
+@makes("reduction", "nansum", 1.2, kinds="fi")
+@makes("reduction", "any.dims all.dims logsumexp", 1.2)
+@makes("reduction", "mean.dim", 1.2, kinds="f")
+def _over_dims(b: Builder, op: str, kinds: str = "") -> list[Value]:
     x = b.subject()
-    kinds = {"sum.dim_IntList": "fi", "nansum": "fi", "mean.dim": "f"}.get(op)
     keywords = _widened(b, x, kinds) if kinds else {}
     return b.call(op, x, b.random.dims(x.rank), b.random.flag(), **keywords)
 
 
-@makes("reduction", "sum mean prod max min any all count_nonzero", 0.8)
-def _over_all(b: Builder, op: str) -> list[Value]:
+@makes("reduction", "max min any all count_nonzero", 0.8)
+@makes("reduction", "prod", 0.8, kinds="fi")
+@makes("reduction", "mean", 0.8, kinds="f")
+@makes("reduction", "sum", 0.8, kinds="fi")
+def _over_all(b: Builder, op: str, kinds: str = "") -> list[Value]:
     x = b.subject()
-    return b.call(op, x, **(_widened(b, x, "f" if op == "mean" else "fi") if op in ("sum", "mean", "prod") else {}))
+    return b.call(op, x, **(_widened(b, x, kinds) if kinds else {}))
 
 
 @makes("reduction", "prod.dim_int any.dim all.dim")
@@ -45,7 +50,7 @@ def _over_dim_or_all(b: Builder, op: str) -> list[Value]:
 @makes("reduction", "var.correction std.correction var_mean.correction var.dim")
 def _variance(b: Builder, op: str) -> list[Value]:
     x, random = b.subject("f"), b.random
-    if op == "var.dim":
+    if takes(op, "unbiased"):
         return b.call(op, x, random.dims(x.rank), random.flag(), random.flag())
     correction = random.pick(None, 0, 1, 0.0, 2, 0.5, 9)
     return b.call(op, x, random.pick(random.dims(x.rank), None), correction=correction, keepdim=random.flag())
@@ -68,13 +73,13 @@ def _softmax(b: Builder, op: str) -> list[Value]:
 @makes("scan", "cumprod logcumsumexp cummax cummin", 0.7)
 def _scan(b: Builder, op: str) -> list[Value]:
     x = b.subject()
-    return b.call(op, x, b.random.dim(x.rank), **(_widened(b, x) if op in ("cumsum", "cumprod") else {}))
+    return b.call(op, x, b.random.dim(x.rank), **(_widened(b, x) if takes(op, "dtype") else {}))
 
 
 @makes("scan", "sort sort.stable topk")
 def _sort(b: Builder, op: str) -> list[Value]:
     x, random = b.subject(), b.random
     dim = random.dim(x.rank)
-    if op == "topk":
+    if takes(op, "k"):
         return b.call(op, x, random.pick(min(1, x.extent(dim)), random.randint(0, x.extent(dim))), dim, random.flag())
-    return b.call(op, x, dim=dim, descending=random.flag(), **({"stable": True} if op == "sort.stable" else {}))
+    return b.call(op, x, dim=dim, descending=random.flag(), **({"stable": True} if takes(op, "stable") else {}))

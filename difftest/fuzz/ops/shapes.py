@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from difftest.fuzz.builder import Builder, DeadEnd, Value
-from difftest.fuzz.ops.catalogue import makes
+from difftest.fuzz.ops.catalogue import makes, takes
 from difftest.program import Symbol
 
 _RANKED = (1, 2, 2, 3, 4)
@@ -29,22 +29,22 @@ def _select(b: Builder, op: str) -> list[Value]:
 def _permute(b: Builder, op: str) -> list[Value]:
     x = b.subject(ranks=(2, 2, 3, 4))
     order = b.random.sample(range(x.rank), x.rank)
-    if op == "permute":
+    if takes(op, "dims"):
         return b.call(op, x, order)
-    return b.call(op, x, *[b.random.pick(0, 0, 1, -1, -2)] * (op == "diagonal"), *order[:2])
+    return b.call(op, x, *[b.random.pick(0, 0, 1, -1, -2)] * takes(op, "offset"), *order[:2])
 
 
 @makes("view", "view reshape", 3)
-@makes("rearrange", "resize_", 0.1)
-def _reshape(b: Builder, op: str) -> list[Value]:
+@makes("rearrange", "resize_", 0.1, resizes=True)
+def _reshape(b: Builder, op: str, resizes: bool = False) -> list[Value]:
     x, random = b.subject(), b.random
     left, shape = math.prod(x.shape), []
     for _ in range(random.pick(0, 1, 1, 2) if left else 0):
         shape.append(random.choice([n for n in range(1, min(left, 130) + 1) if left % n == 0]))
         left //= shape[-1]
-    if op == "resize_":  # of a copy, to as many elements: any more would be uninitialised
+    if resizes:  # of a copy, to as many elements: any more would be uninitialised
         (x,) = b.call("clone", x, memory_format=Symbol("torch.contiguous_format"))
-    shape.insert(random.randint(0, len(shape)), -1 if left and op != "resize_" and random.chance(0.3) else left)
+    shape.insert(random.randint(0, len(shape)), -1 if left and not resizes and random.chance(0.3) else left)
     return b.call(op, x, shape)
 
 
@@ -60,7 +60,7 @@ def _rank(b: Builder, op: str) -> list[Value]:
 def _expand(b: Builder, op: str) -> list[Value]:
     x, random = b.subject(), b.random
     lead = [random.pick(1, 2, 3, 8)] * random.flag()
-    if op == "repeat":
+    if takes(op, "repeats"):
         return b.call(op, x, lead + [random.pick(1, 1, 2, 3) for _ in x.shape])
     return b.call(op, x, lead + [random.size(1) if size == 1 else random.pick(size, -1) for size in x.shape])
 
@@ -96,13 +96,13 @@ def _as_strided(b: Builder, op: str) -> list[Value]:
     return b.call(op, x, shape, [random.randint(0, 4) for _ in shape], random.pick(None, 0, 1, 2))
 
 
-@makes("rearrange", "cat", 5)
+@makes("rearrange", "cat", 5, uneven=True)
 @makes("rearrange", "stack")
-def _join(b: Builder, op: str) -> list[Value]:
+def _join(b: Builder, op: str, uneven: bool = False) -> list[Value]:
     x, random = b.subject(ranks=_RANKED), b.random
     dim, parts = random.dim(x.rank), [x]
     for _ in range(random.pick(0, 1, 1, 1, 2, 3)):
-        shape = x.shape_with(dim, random.size()) if op == "cat" and random.flag() else x.shape
+        shape = x.shape_with(dim, random.size()) if uneven and random.flag() else x.shape
         parts.append(b.beside(shape, x.dtype, mixed=0.25))
     random.shuffle(parts)
     return b.call(op, parts, dim)
@@ -112,12 +112,13 @@ def _join(b: Builder, op: str) -> list[Value]:
 def _flip(b: Builder, op: str) -> list[Value]:
     x = b.subject(ranks=_RANKED)
     dims = b.random.dims(x.rank)
-    return b.call(op, x, *[[b.random.pick(0, 1, -1, 3, -7, 40) for _ in dims]] * (op == "roll"), dims)
+    return b.call(op, x, *[[b.random.pick(0, 1, -1, 3, -7, 40) for _ in dims]] * takes(op, "shifts"), dims)
 
 
-@makes("rearrange", "tril triu diag_embed", 0.8)
-def _triangle(b: Builder, op: str) -> list[Value]:
-    return b.call(op, b.subject(ranks=(1, 2) if op == "diag_embed" else (2, 3, 4)), b.random.pick(0, 1, -1, 3, -9))
+@makes("rearrange", "diag_embed", 0.8, ranks=(1, 2))
+@makes("rearrange", "tril triu", 0.8, ranks=(2, 3, 4))
+def _triangle(b: Builder, op: str, ranks: tuple[int, ...]) -> list[Value]:
+    return b.call(op, b.subject(ranks=ranks), b.random.pick(0, 1, -1, 3, -9))
 
 
 @makes("rearrange", "repeat_interleave.self_int")
@@ -133,22 +134,25 @@ def _pad(b: Builder, op: str) -> list[Value]:
     return b.call(op, x, pads, random.number(x.dtype, exact=True))
 
 
-@makes("rearrange", "reflection_pad1d reflection_pad2d reflection_pad3d", 0.5)
-@makes("rearrange", "replication_pad1d replication_pad2d replication_pad3d", 0.5)
-def _mirror(b: Builder, op: str) -> list[Value]:
-    rank = int(op[-2])
+@makes("rearrange", "reflection_pad3d", 0.5, rank=3)
+@makes("rearrange", "reflection_pad2d", 0.5, rank=2)
+@makes("rearrange", "reflection_pad1d", 0.5, rank=1)
+@makes("rearrange", "replication_pad3d", 0.5, rank=3)
+@makes("rearrange", "replication_pad2d", 0.5, rank=2)
+@makes("rearrange", "replication_pad1d", 0.5, rank=1)
+def _mirror(b: Builder, op: str, rank: int) -> list[Value]:
     x = b.subject("fi", (rank + 1, rank + 2), least=2)
     return b.call(op, x, [b.random.pick(0, 1, 1, 2, 3, -1) for _ in range(2 * rank)])
 
 
 @makes("rearrange", "slice_scatter select_scatter diagonal_scatter", 2)
 def _embed(b: Builder, op: str) -> list[Value]:
-    x, random = b.subject(ranks=(2, 3) if op == "diagonal_scatter" else _RANKED, least=1), b.random
+    x, random = b.subject(ranks=(2, 3) if takes(op, "offset") else _RANKED, least=1), b.random
     dim = random.dim(x.rank)
     args: tuple[Any, ...] = (random.pick(0, 1, -1), *random.sample(range(x.rank), min(x.rank, 2)))
-    if op == "diagonal_scatter":
+    if takes(op, "offset"):
         shape = list(x.tensor.diagonal(*args).shape)
-    elif op == "select_scatter":
+    elif takes(op, "index"):
         args = (dim, random.dim(x.shape[dim]))
         shape = list(x.tensor.select(*args).shape)
     else:
