@@ -1,11 +1,13 @@
 """From a file's bytes to clean text."""
 
-import codecs
 import gzip
 import io
+import math
 import re
 import zlib
 from typing import IO
+
+from charset_normalizer import from_bytes
 
 from difftest.sources.entries import Unreadable
 
@@ -21,13 +23,9 @@ _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "it is compressed with zstd: unpack it, or use gzip",
     b"version https://git-lfs": "it is a Git LFS pointer: fetch the file itself with 'git lfs pull'",
 }
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Each candidate, and its codec. Latin-1 stands for Windows-1252 with one of the five bytes that it leaves undefined.
+_ENCODINGS = {name: name for name in ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252")}
+_ENCODINGS["latin_1"] = "cp1252"
 # What copying from a terminal or from Markdown adds: colour codes and code fences.
 _DECORATION = re.compile(r"\x1b\[[\d;]*+[mK]|^```\w*+ *+$", re.MULTILINE)
 _INVISIBLE = dict.fromkeys([0xFEFF, 0x200B, 0x200C, 0x200D, 0x200E, 0x200F, 0x2060, 0xAD])
@@ -64,32 +62,25 @@ def decode(data: bytes) -> str:
     for magic, cause in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise Unreadable(cause)
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            raise Unreadable(f"its {encoding.upper()} text is damaged or cut short") from None
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    # Traces are mostly punctuation and in no language, so only the ranking of the encodings counts, and no threshold.
+    readings = from_bytes(
+        data, cp_isolation=[*_ENCODINGS], preemptive_behaviour=False, threshold=math.inf, language_threshold=math.inf
+    )
+    # Its ranking alone would take a few odd names in valid UTF-8 for Windows-1252.
+    best = min(readings, key=lambda each: "utf_8" not in each.could_be_from_charset or "\0" in str(each))
+    text = data.decode(_ENCODINGS[best.encoding], errors="replace")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise Unreadable(f"line {line} has a NUL byte: the file is damaged, or is binary but not Parquet or gzip")
+        raise Unreadable(
+            f"line {line} has a NUL byte: it is binary but not Parquet or gzip, or its UTF-8 or UTF-16 text is damaged"
+        )
     if not text.isascii():
         text = text.translate(_INVISIBLE | _WIDE_SPACES)
+        # This is a byte order mark in a file that was continued in Windows-1252.
+        text = text.removeprefix("\xef\xbb\xbf")
     # DOS tools end a file with Ctrl-Z.
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     return _DECORATION.sub("", text) if "\x1b" in text or "```" in text else text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a NUL beside nearly every character.
-    even, odd = data[0:200:2].count(0), data[1:200:2].count(0)
-    if abs(even - odd) > len(data[:200]) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def plain_punctuation(text: str) -> str:

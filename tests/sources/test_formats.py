@@ -10,6 +10,7 @@ import pytest
 from difftest.errors import UsageError
 from difftest.program.literals import MAX_LINE
 from difftest.sources import content
+from difftest.sources.content import decode
 
 ADD = "((T([3, 5], f16), T([3, 5], f16, stride=(1, 3))), {'alpha': -0.5})"
 RELU = "((T([7], f16),), {})"
@@ -105,6 +106,27 @@ def test_files_as_people_save_them(read, saved):
         clean, found = read(text), read(SAVED[saved](text))
         assert found.problems == []
         assert [(case.id, case.models) for case in found.cases] == [(case.id, case.models) for case in clean.cases]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("model", ["m", "modèle", "Größe", "señor\u2019s \u201cnet\u201d", "naïve \u2013 ½ €"])
+@pytest.mark.parametrize("rows_before", [0, 400])
+def test_text_keeps_its_characters(encoding, model, rows_before):
+    row = f'aten.add.Tensor,"{ADD}",'
+    for end in ("", "\n"):
+        text = "op,args,model\n" + f"{row}m\n" * rows_before + row + model + end
+        assert decode(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("model", ["\u2192", "ab\u578bee", "N\u044c"])
+def test_valid_utf8_is_never_taken_for_another_encoding(model):
+    text = "op,args,model\n" + f'aten.add.Tensor,"{ADD}",{model}\n' * 3
+    assert decode(text.encode()) == text
+
+
+@pytest.mark.parametrize(("before", "after"), [(b"", b"# \x81\n"), (b"\xef\xbb\xbf", b"# caf\xe9\n")])
+def test_a_stray_byte_in_a_comment_does_no_harm(read, before, after):
+    assert summary(read(before + CSV.encode("cp1252") + after)) == EXPECTED
 
 
 def test_logs_keep_counts(read):
