@@ -1,6 +1,7 @@
 """What more than one package knows about an operator. Each takes an `OpOverload`, or the `op` of a program's call.
 
-What only one rule needs is a parameter of that rule, or a `Trait` beside it.
+What only one rule needs is a parameter of that rule, or a `Trait` beside it. The rule tables are listed under
+"Add an operator" in docs/architecture.md.
 """
 
 from torch._ops import OpOverload

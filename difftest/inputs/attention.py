@@ -68,10 +68,6 @@ def _native(call: Call, a: Arguments, editor: Editor) -> None:
         raise NotRunnable(f"no valid input: the CPU's attention kernel needs {needed}")
 
 
-@_on_cpu(
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
-    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
-)
 def _from_cuda(call: Call, a: Arguments, editor: Editor, masks_from_last: bool = False) -> str:
     query, key = editor.meta(a.query), editor.meta(a.key)
     if needed := _misfit(a, editor):
@@ -92,6 +88,10 @@ def _from_cuda(call: Call, a: Arguments, editor: Editor, masks_from_last: bool =
     )
 
 
+_on_cpu(
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
+    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
+)(_from_cuda)
 _on_cpu("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward")(
     partial(_from_cuda, masks_from_last=True)
 )

@@ -210,7 +210,6 @@ def _crosses(low: Tensor, high: Tensor) -> Tensor:
     return (low.floor() != high.floor()) & low.isfinite() & high.isfinite()
 
 
-@_inside("frac fmod")
 def _sawtooth(operation: Operation, bounds: Bounds, jumps_at_zero: bool = False) -> Tensor:
     a, bound = operation.arguments, bounds.get(("self", 0), 0.0)
     period = torch.as_tensor(getattr(a, "other", 1), device=operation.results[0].device).double().abs()
@@ -221,6 +220,7 @@ def _sawtooth(operation: Operation, bounds: Bounds, jumps_at_zero: bool = False)
     return torch.where(_crosses(low if jumps_at_zero else low.clamp(min=0), high), 2 * period, 0.0)
 
 
+_inside("frac fmod")(_sawtooth)
 _inside("remainder")(functools.partial(_sawtooth, jumps_at_zero=True))
 
 
@@ -272,7 +272,6 @@ def _sigmoid(operation: Operation) -> tuple[float, float]:
     return 0.0, 1 / operation.precision.largest
 
 
-@_out_of_range("mul")
 def _subnormal_factor(operation: Operation, divides: bool = False) -> tuple[float, float]:
     """A factor such as 1 / N can be subnormal, and so keep few digits. A normal divisor is never lost altogether."""
     precision, factor = operation.precision, operation.arguments.other
@@ -282,6 +281,7 @@ def _subnormal_factor(operation: Operation, divides: bool = False) -> tuple[floa
     return min(1.0, underflow * abs(factor) if divides else precision.smallest / abs(factor)), 0.0
 
 
+_out_of_range("mul")(_subnormal_factor)
 _out_of_range("div")(functools.partial(_subnormal_factor, divides=True))
 
 

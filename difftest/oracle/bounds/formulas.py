@@ -140,7 +140,6 @@ def _average(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
     return _mean(a["self"].to(a["dtype"] or a["self"].dtype), _dims(a), a.get("keepdim", False))
 
 
-@FORMULAS("var var_mean")
 def _variance(context: Context, op: OpOverload, a: dict[str, Any], root: bool = False) -> Any:
     values, dims, keepdim = a["self"], _dims(a), a.get("keepdim", False)
     lost = a.get("correction", a.get("unbiased"))
@@ -156,6 +155,7 @@ def _variance(context: Context, op: OpOverload, a: dict[str, Any], root: bool = 
     return (result, mean.reshape(variance.shape)) if len(op._schema.returns) == 2 else result
 
 
+FORMULAS("var var_mean")(_variance)
 FORMULAS("std std_mean")(partial(_variance, root=True))
 
 

@@ -45,10 +45,6 @@ def _sampled(operation: Operation) -> Sequence[Tensor | None]:
     return [plus(bound, around.nan_to_num_(0.0) * _CUBIC_WEIGHTS * operation.precision.unit)]
 
 
-@RULES(
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
-    "upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward"
-)
 def _resampled(operation: Operation, reach: int = 1) -> Sequence[Tensor | None]:
     (key, image), (result,) = next(iter(operation.operands.items())), operation.results
     precision = operation.precision
@@ -78,4 +74,8 @@ def _resampled(operation: Operation, reach: int = 1) -> Sequence[Tensor | None]:
     return [bound]
 
 
+RULES(
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
+    "upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward"
+)(_resampled)
 RULES("upsample_bicubic2d upsample_bicubic2d_backward")(partial(_resampled, reach=3))
