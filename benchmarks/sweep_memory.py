@@ -23,13 +23,13 @@ import psutil
 from difftest import cli
 from difftest.processes.workers import ProcessWorker
 from difftest.program import Program, format_program
-from difftest.results import COMPARED, Result
+from difftest.results import COMPARED, Result, Verdict
 from difftest.runner.lane import Lane, Sink
 
 _MB = 10**6
 _PARTS = 8
 # One result in eight is no match, which is more than the dataset has.
-_VERDICTS = {"match": 87, "imprecise": 5, "unsupported": 2, "error": 3, "mismatch": 3}
+_VERDICTS: dict[Verdict, int] = {"match": 87, "imprecise": 5, "unsupported": 2, "error": 3, "mismatch": 3}
 _FIGURES = "max_abs max_rel max_ulp ref_max_ulp compile_s time_us eager_time_us speedup speedup_low speedup_high"
 _CODE_LINES = 100
 
@@ -67,7 +67,7 @@ def workers(options: list[str]) -> None:
         print(f"| {label} | {len(found):,} | {len(processes[label])} | {medians} | {max(found):.0f} |")
 
 
-def error_profile() -> dict[str, Any]:
+def error_profile() -> Any:
     """As large as the oracle's for a tensor whose elements are all wrong."""
     element = {"index": [1, 2, 3, 4], "got": "0.123456789", "eager": "0.12345", "reference": "0.1234567", "ulp": "123"}
     spread = {"allowed": [1000] * 28, "wrong": [1000] * 28, "map": [[512] * 32] * 16}

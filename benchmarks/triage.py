@@ -39,7 +39,7 @@ def main(out: Path) -> None:
                 reduced = parse_program((folder_of(folder, finding) / PROGRAM).read_text())
                 name = cases[finding.cases[0]].name
                 largest = max((spec.numel for _, spec in reduced.inputs), default=0)
-                cells = [name, form, len(reduced.calls), calls[name], largest, finding.blame["stage"]]
+                cells = [name, form, len(reduced.calls), calls[name], largest, finding.blame.stage]
                 cells += ["yes" if finding.reproducer["confirmed"] else "no", round(finding.seconds)]
                 print(f"| {' | '.join(map(str, cells))} |", flush=True)
                 seconds.append(finding.seconds)

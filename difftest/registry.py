@@ -1,9 +1,11 @@
 """Finding backends by name. An adapter is imported only in the worker that runs it."""
 
 import difflib
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 
 from difftest.errors import UsageError
 from difftest.settings import EAGER, BackendSpec
@@ -28,7 +30,8 @@ def registered() -> dict[str, EntryPoint]:
 def is_bundled(spec: BackendSpec) -> bool:
     """Whether it runs only difftest's adapters. Other code may set variables before Dynamo or Triton is imported."""
     entry = registered().get(spec.name)
-    return spec.argument is None and entry is not None and entry.module.startswith("difftest_backends.")
+    is_ours = entry is not None and entry.module.startswith("difftest_backends.")
+    return is_ours and spec.argument is None and not spec.setup
 
 
 def _parse(text: str, known: Sequence[str]) -> BackendSpec:
@@ -45,7 +48,9 @@ def _parse(text: str, known: Sequence[str]) -> BackendSpec:
     return BackendSpec(name, tuple(variants), argument if colon else None)
 
 
-def choose_backends(names: str | None, options: Sequence[str] = ()) -> list[BackendSpec]:
+def choose_backends(
+    names: str | None, options: Sequence[str] = (), setup: Sequence[str | Path] = ()
+) -> list[BackendSpec]:
     """Eager, then those named, separated by commas, or else every registered one. Options are `BACKEND.KEY=VALUE`."""
     known = sorted(registered(), key=lambda name: (name in _ARGUMENTS, name))
     if names is None:
@@ -67,4 +72,12 @@ def choose_backends(names: str | None, options: Sequence[str] = ()) -> list[Back
                 applies = True
         if not applies:
             raise UsageError(f"--option {option!r} must be BACKEND.KEY=VALUE, for one of {', '.join(specs)}")
-    return list(specs.values())
+    files = tuple(dict.fromkeys(map(_setup_file, setup)))
+    return [spec if spec.label == EAGER else replace(spec, setup=files) for spec in specs.values()]
+
+
+def _setup_file(given: str | Path) -> str:
+    path = os.path.abspath(os.path.expanduser(given))
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        raise UsageError(f"--setup {given}: it is not a readable file")
+    return path

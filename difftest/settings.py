@@ -17,6 +17,8 @@ class BackendSpec:
     options: Mapping[str, str] = field(default_factory=dict)
     optional: bool = False
     """Nobody asked for it by name, so it is left out if its libraries are not installed."""
+    setup: tuple[str, ...] = ()
+    """Python files that its worker runs first, by their absolute paths."""
     located: str | None = None
     """On a cluster's node, the copy of the file that `argument` names."""
 
@@ -37,3 +39,5 @@ class Settings:
     timeout: float = 300.0
     cache: bool = True
     in_process: bool = False
+    resize: bool = True
+    """Whether a backend with dynamic shapes gets further calls, at sizes of difftest's choosing."""

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from difftest.backend import Executable, Program, to_graph
-from difftest.backend.investigation import Blame, Lab
+from difftest.backend import Blame, Executable, Lab, Program, in_eager
 
 from .dynamo import compiling
 
@@ -36,13 +35,12 @@ def fails_compiled(lab: Lab, name: str, device: str, under: Conditions = nullcon
 
 
 def blame_eager(lab: Lab, device: str) -> Blame | None:
-    forward = to_graph(lab.program, device).forward
-    if lab.fails("eager", lambda: Executable(lambda tensors: forward(*tensors))):
+    if lab.fails("eager", lambda: in_eager(lab.program, device)):
         return Blame("eager", f"eager fails in the same way, in {operators(lab.program)}", "pytorch")
     return None
 
 
-def fails_in_dynamo(lab: Lab, device: str, dynamic: bool) -> bool | None:
+def fails_in_dynamo(lab: Lab, device: str, dynamic: bool | None) -> bool | None:
     return fails_compiled(lab, 'backend="eager"', device, backend="eager", dynamic=dynamic)
 
 

@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 import torch._dynamo
-from torch import Tensor
 from torch._dynamo.utils import counters
 
-from difftest.backend import Program, Unavailable, Unsupported, to_graph
-from difftest.backend.failures import summary
+from difftest.backend import Feature, Program, Target, Unavailable, Unsupported, summary, to_graph, with_backward
 
 
 def require_dynamo() -> None:
@@ -42,14 +40,56 @@ def parse_options(options: Mapping[str, str]) -> dict[str, Any]:
     return {key: parse(text) for key, text in options.items()}
 
 
+def features(target: Target) -> frozenset[Feature]:
+    return frozenset({"train", "calls", "dynamic"} if "dynamic" in target.variants else {"train", "calls"})
+
+
+def dynamism(target: Target, program: Program) -> bool | None:
+    """For torch.compile's `dynamic`. Users' default makes dynamic whatever a later call changes."""
+    return True if "dynamic" in target.variants else None if program.later else False
+
+
+class WithConstants(torch.nn.Module):
+    """Holds some of a function's arguments as buffers, which is how torch's compilers know constants."""
+
+    def __init__(self, function: Callable[..., Any], constants: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self.function, self.places = function, list(constants)
+        for place, tensor in constants.items():
+            self.register_buffer(f"constant{place}", tensor)
+
+    def forward(self, *arguments: Any) -> Any:
+        given = [getattr(self, f"constant{n}") if n in self.places else x for n, x in enumerate(arguments)]
+        return self.function(*given)
+
+
+def constant_places(program: Program) -> list[int]:
+    return [n for n, (_, spec) in enumerate(program.inputs) if spec.constant]
+
+
+def _compiled(program: Program, device: str, settings: Mapping[str, Any]) -> Callable[..., Any]:
+    forward, places = to_graph(program, device).forward, constant_places(program)
+    if not places:
+        return torch.compile(forward, fullgraph=True, **settings)
+    modules: list[Callable[..., Any]] = []
+
+    def call(*arguments: Any) -> Any:
+        if not modules:
+            module = WithConstants(forward, {n: arguments[n] for n in places})
+            modules.append(torch.compile(module, fullgraph=True, **settings))
+        return modules[0](*arguments)
+
+    return call
+
+
 @contextmanager
-def compiling(program: Program, device: str, **settings: Any) -> Iterator[Callable[[Sequence[Tensor]], Any]]:
+def compiling(program: Program, device: str, **settings: Any) -> Iterator[Callable[[Sequence[Any]], Any]]:
     """The program under torch.compile. The block must call it once, which is when it compiles."""
     torch._dynamo.reset()
-    compiled = torch.compile(to_graph(program, device).forward, fullgraph=True, **settings)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * program.times_called)
     before = counters["stats"]["calls_captured"]
     try:
-        yield lambda tensors: compiled(*tensors)
+        yield with_backward(program, _compiled(program, device, settings))
     except torch._dynamo.exc.Unsupported as error:
         raise Unsupported(f"Dynamo: {summary(error)}") from None
     except torch._dynamo.exc.BackendCompilerFailed as error:

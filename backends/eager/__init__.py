@@ -6,10 +6,22 @@ from typing import Any
 
 from torch import Tensor
 
-from difftest.aten import resolve
-from difftest.backend import Declined, Executable, Program, Target, Unavailable, Unsupported, to_graph
-from difftest.backend.failures import poisons_device, summary
-from difftest.backend.investigation import Blame, Lab, Script
+from difftest.backend import (
+    Blame,
+    Declined,
+    Executable,
+    Feature,
+    Lab,
+    Program,
+    Script,
+    Target,
+    Unavailable,
+    Unsupported,
+    in_eager,
+    is_view,
+    poisons_device,
+    summary,
+)
 
 from ..common.blame import operators
 from ..common.script import torch_script
@@ -22,6 +34,7 @@ class Eager:
     keeps_layout = True
     has_sparse = True
     variants: frozenset[str] = frozenset()
+    features: frozenset[Feature] = frozenset({"train", "calls"})
 
     def __init__(self, target: Target) -> None:
         if target.options or target.argument is not None:
@@ -32,11 +45,11 @@ class Eager:
         return torch_versions()
 
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
-        forward = to_graph(program, self._target.device).forward
+        plain = in_eager(program, self._target.device).run
 
         def run(tensors: Sequence[Tensor]) -> Any:
             try:
-                return forward(*tensors)
+                return plain(tensors)
             except Exception as error:
                 if poisons_device(error) or "INTERNAL ASSERT" in str(error):
                     raise
@@ -45,8 +58,8 @@ class Eager:
                 # Eager defines what a valid program is.
                 raise Declined(f"no valid input: eager rejects the program: {summary(error)}") from None
 
-        is_view = all(resolve(call.op).is_view or call.op == "aten._unsafe_view.default" for call in program.calls)
-        return Executable(run, executed_as="view" if is_view else "library")
+        only_views = all(is_view(call.op) for call in program.calls)
+        return Executable(run, executed_as="view" if only_views and program.mode == "eval" else "library")
 
     def blame(self, lab: Lab) -> Blame:
         return Blame("eager", f"eager's own kernels, in {operators(lab.program)}", "pytorch")

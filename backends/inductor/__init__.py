@@ -10,10 +10,9 @@ from torch import Tensor
 from torch._inductor import config, list_mode_options
 from torch._inductor.utils import run_and_get_code
 
-from difftest.backend import Executable, Program, Target, Unavailable
-from difftest.backend.investigation import Blame, Lab, Script
+from difftest.backend import Blame, Executable, Lab, Program, Script, Target, Unavailable
 
-from ..common.dynamo import compiling, parse_options, require_dynamo
+from ..common.dynamo import compiling, dynamism, features, parse_options, require_dynamo
 from ..common.script import compiled_script
 from ..common.versions import torch_versions
 from .blame import Inquiry
@@ -40,7 +39,7 @@ class Inductor:
         if target.device == "cuda" and importlib.util.find_spec("triton") is None:
             raise Unavailable("Inductor needs Triton on CUDA: install the triton release that your torch asks for")
         require_dynamo()
-        self._target = target
+        self._target, self.features = target, features(target)
         # One case has few kernels, and a pool of compile processes would only compete with the other workers.
         config.compile_threads = 1
         build_quickly()
@@ -58,14 +57,14 @@ class Inductor:
         return torch_versions() | triton
 
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
-        dynamic = "dynamic" in self._target.variants
+        dynamic = dynamism(self._target, program)
         with compiling(program, self._target.device, dynamic=dynamic, options=self._options) as run:
             _, sources = run_and_get_code(run, inputs)
         code = "\n".join(sources)
         return Executable(run, code=code, executed_as=classify(code))
 
     def blame(self, lab: Lab) -> Blame:
-        inquiry = Inquiry(lab, self._target.device, "dynamic" in self._target.variants, self._options)
+        inquiry = Inquiry(lab, self._target.device, dynamism(self._target, lab.program), self._options)
         blame = inquiry.blame()
         # Writing the code may kill the process, which only a lab survives.
         self._surveyed = lab.program, inquiry.survey().code

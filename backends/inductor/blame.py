@@ -12,7 +12,7 @@ from typing import Any
 
 from torch._inductor import config
 
-from difftest.backend.investigation import Blame, Lab
+from difftest.backend import Blame, Lab, Stage, turning_point
 
 from ..common.blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
 from ..common.dynamo import compiling
@@ -31,7 +31,7 @@ _CODEGEN_SWITCHES: dict[str, dict[str, Any]] = {
 _PASSES = ("pass", "pattern")
 
 
-def _blame(stage: str, detail: str, parts: Sequence[Part] = ()) -> Blame:
+def _blame(stage: Stage, detail: str, parts: Sequence[Part] = ()) -> Blame:
     # A whole pass does too many things for two failures in it to be one bug.
     is_narrow = len(parts) == 1 and parts[0].kind != "pass"
     return Blame(stage, detail, "pytorch-compile", str(parts[0]) if is_narrow else None)
@@ -52,15 +52,8 @@ def _first_guilty(parts: list[Part], fails_with: Callable[[str, list[Part]], boo
 
     Several, where the experiments between them end in other failures.
     """
-    right, wrong = 0, len(parts)
-    untried = list(range(1, wrong))
-    while untried:
-        count = untried.pop(len(untried) // 2)
-        answer = fails_with(_after(parts[:count]), parts[:count])
-        if answer is not None:
-            right, wrong = (right, count) if answer else (count, wrong)
-            untried = [other for other in untried if right < other < wrong]
-    return parts[right:wrong]
+    guilty = turning_point(len(parts), lambda count: fails_with(_after(parts[:count]), parts[:count]))
+    return parts[guilty.start : guilty.stop]
 
 
 def _without_comments(code: str) -> str:
@@ -68,14 +61,14 @@ def _without_comments(code: str) -> str:
 
 
 class Inquiry:
-    def __init__(self, lab: Lab, device: str, dynamic: bool, options: Mapping[str, Any]) -> None:
+    def __init__(self, lab: Lab, device: str, dynamic: bool | None, options: Mapping[str, Any]) -> None:
         self._lab, self._device, self._dynamic, self._options = lab, device, dynamic, dict(options)
 
     def blame(self) -> Blame:
         if eager := blame_eager(self._lab, self._device):
             return eager
         blame = self._before_inductor() or self._in_inductor()
-        if self._dynamic and self._fails("static shapes", dynamic=False) is False:
+        if self._dynamic is not False and self._fails("static shapes", dynamic=False) is False:
             blame = only_with(blame, "dynamic shapes")
         if self._options and self._fails("default options", options=None) is False:
             blame = only_with(blame, f"the options {', '.join(self._options)}")
@@ -90,9 +83,11 @@ class Inquiry:
 
         def compile_it() -> None:
             with compiling(lab.program, self._device, **settings) as run:
-                run(lab.inputs())
+                for arguments in lab.calls():
+                    run(arguments)
 
-        return lab.recall(name, lambda: survey(compile_it)) or Survey()
+        is_one_graph = lab.program.mode == "eval" and not lab.program.later
+        return lab.recall(name, lambda: survey(compile_it, is_one_graph)) or Survey()
 
     def _before_inductor(self) -> Blame | None:
         dynamo = fails_in_dynamo(self._lab, self._device, self._dynamic)
@@ -163,7 +158,8 @@ class Inquiry:
     def _leaves_bounds(self) -> bool:
         try:
             with self._interpreting(), compiling(self._lab.program, self._device, **self._settings()) as run:
-                run(self._lab.inputs())
+                for arguments in self._lab.calls():
+                    run(arguments)
         except Exception as error:
             return isinstance(error, OutOfBounds)
         return False

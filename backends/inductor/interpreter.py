@@ -115,6 +115,12 @@ class _Memory:
             self._flat[name] = flat
         return self._flat[name]
 
+    def result(self, node: Any) -> Any:
+        """A training graph also returns sizes for its backward pass, and None for gradients that there are not."""
+        if isinstance(node, ir.NoneAsConstantBuffer):
+            return None
+        return self.integers([node.expr])[0] if isinstance(node, ir.ShapeAsConstantBuffer) else self.view(node)
+
     def view(self, node: Any) -> Tensor:
         flat, layout = self[node.get_name()], node.get_layout()
         if layout.dtype != flat.dtype:
@@ -209,7 +215,7 @@ class _Loop:
         return kept(_REDUCTIONS[kind](rows(value), -1))
 
 
-def _call(graph: GraphLowering, arguments: list[Any]) -> list[Tensor]:
+def _call(graph: GraphLowering, arguments: list[Any]) -> list[Any]:
     with V.set_graph_handler(graph):
         memory = _Memory(graph, arguments)
         for step in graph.operations:
@@ -224,7 +230,7 @@ def _call(graph: GraphLowering, arguments: list[Any]) -> list[Tensor]:
             variables = [loop.variables[: len(outer)], loop.variables[len(outer) :]]
             with V.set_ops_handler(loop):
                 step.get_store_function()(*variables[: 2 if step.get_reduction_type() else 1])
-        return [memory.view(output) for output in graph.graph_outputs]
+        return [memory.result(output) for output in graph.graph_outputs]
 
 
 @contextmanager

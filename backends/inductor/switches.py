@@ -7,7 +7,7 @@ the bisector's own search keeps its state in files, and takes a different failur
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
 from torch._functorch import config as aot_config
@@ -107,17 +107,25 @@ class _Surveyed(Exception):
     """Stops Inductor before it builds or runs a kernel."""
 
 
-def survey(compile_it: Callable[[], object]) -> Survey:
-    """As much as is known when Inductor has written its code, or has raised."""
-    found = Survey()
+def survey(compile_it: Callable[[], object], is_one_graph: bool) -> Survey:
+    """As much as is known when Inductor has written its code, or has raised.
 
-    def write_code(graph: GraphLowering) -> NoReturn:
+    A backward graph, or that of a later call, is compiled only once the one before it has run.
+    """
+    found, build = Survey(), GraphLowering.compile_to_module
+
+    def write_code(graph: GraphLowering) -> Any:
         found.is_lowered = True
-        found.has_loops = any(isinstance(step, ir.ComputedBuffer | ir.TemplateBuffer) for step in graph.operations)
+        found.has_loops |= any(isinstance(step, ir.ComputedBuffer | ir.TemplateBuffer) for step in graph.operations)
+        if not is_one_graph:
+            with patch.object(GraphLowering, "save_output_code", codes.append):
+                return build(graph)
         sources = graph.codegen_with_cpp_wrapper() if graph.cpp_wrapper else graph.codegen()
-        found.code = "\n".join(source.value for source in sources if source)
+        codes.extend(source.value for source in sources if source)
         raise _Surveyed
 
+    codes: list[str] = []
     with switched(used=found.parts), patch.object(GraphLowering, "compile_to_module", write_code), suppress(Exception):
         compile_it()
+    found.code = "\n".join(codes)
     return found

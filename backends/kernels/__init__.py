@@ -11,12 +11,23 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
-from difftest.aten import InvalidCall, execute, resolve
-from difftest.aten.source import function_source
-from difftest.backend import Declined, Executable, Program, Target, Unavailable, Unsupported
-from difftest.backend.investigation import Blame, Lab, Script
-from difftest.program import ParseError
-from difftest.program.operators import operator_name
+from difftest.backend import (
+    Blame,
+    Declined,
+    Executable,
+    Failed,
+    InvalidCall,
+    Lab,
+    Program,
+    Script,
+    Target,
+    Unavailable,
+    Unsupported,
+    execute,
+    function_source,
+    resolve,
+    summary,
+)
 
 from ..common.blame import blame_eager
 from ..common.script import torch_script
@@ -38,8 +49,8 @@ def _load(path: Path) -> dict[OpOverload, tuple[str, Callable[..., Any]]]:
     if not isinstance(table, Mapping) or not table:
         raise Unavailable(f'{path} must define a dict such as KERNELS = {{"aten.add.Tensor": my_add}}')
     try:
-        return {resolve(operator_name(str(op))): (str(op), kernel) for op, kernel in table.items()}
-    except (InvalidCall, ParseError) as error:
+        return {resolve(str(op)): (str(op), kernel) for op, kernel in table.items()}
+    except InvalidCall as error:
         raise Unavailable(f"{path}: {error}") from None
 
 
@@ -75,6 +86,8 @@ class Kernels:
                 return kernels.get(op, op)(*args, **kwargs)
             except NotImplementedError as error:
                 raise Unsupported(str(error) or f"the kernel for {op} raised NotImplementedError") from None
+            except Exception as error:  # a built-in function, or one with other parameters, raises in this frame
+                raise Failed(summary(error)) from error
 
         def run(tensors: Sequence[Tensor]) -> list[Tensor]:
             names = execute(program, tensors, self._target.device, call)

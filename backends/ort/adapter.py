@@ -9,10 +9,7 @@ import onnxscript
 import torch
 from torch import Tensor, fx
 
-from difftest.aten import flatten
-from difftest.aten.tables import READS_A_NUMBER
-from difftest.backend import Executable, Program, Target, to_graph
-from difftest.backend.investigation import Blame, Lab, Script
+from difftest.backend import Blame, Executable, Lab, Program, Script, Target, flatten, to_graph
 
 from .binding import Binder
 from .blame import blame
@@ -28,7 +25,7 @@ _VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 
 def _numbers(module: fx.GraphModule) -> set[int]:
     """The outputs that are Python numbers in eager. A model can only return them as tensors."""
-    reads = [getattr(torch.ops.aten, name).default for name in READS_A_NUMBER]
+    reads = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
     outputs = flatten(module.graph.output_node().args)
     return {position for position, node in enumerate(outputs) if node.target in reads}
 

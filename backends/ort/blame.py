@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from difftest.backend import Executable
-from difftest.backend.investigation import Blame, Lab
+from difftest.backend import Blame, Executable, Lab
 
 from . import blame_exporter, blame_runtime
 from .errors import ExportError
@@ -25,7 +24,7 @@ def blame(lab: Lab, settings: Settings, adapter: Callable[[], Executable]) -> Bl
     exported = blame_exporter.attempt(trial)
     if isinstance(exported, Blame):
         return exported
-    if lab.verdict == "error" and ExportError.__name__ in lab.reason:
+    if lab.verdict == "error" and lab.result.exception == ExportError.__name__:
         # Export worked, so the adapter objected to the number or the types of the model's outputs.
         return blame_exporter.before_onnx(trial) or blame_exporter.exporter("the model has the wrong outputs")
     if trial.fails_on("ONNX Runtime, without difftest's I/O binding", runtime(settings), exported) is False:

@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from difftest.backend.investigation import Blame
+from difftest.backend import Blame
 
 from .arrays import to_numpy
 from .caches import exporter_tables, reused_tables

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from onnx import ModelProto, inliner
 
-from difftest.backend.investigation import Blame
+from difftest.backend import Blame
 
 from .evaluate import Engine, node_by_node, reference, runtime
 from .export import Exported

@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from torch import fx
 from torch.fx.node import map_arg
 
-from difftest.aten.source import literal
+from difftest.backend import literal
 
 
 @dataclass(frozen=True, repr=False)

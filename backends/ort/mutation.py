@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from difftest.aten import bind, flatten, written
-from difftest.backend import Declined
+from difftest.backend import Declined, bind, flatten, written
 
 
 def expose_writes(module: fx.GraphModule, inputs: Sequence[Tensor]) -> list[int]:

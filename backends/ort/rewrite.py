@@ -11,8 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
-from difftest.aten import bind
-from difftest.backend import Declined
+from difftest.backend import Declined, bind
 
 from . import (  # noqa: F401 (they fill the table)
     rules_attention,

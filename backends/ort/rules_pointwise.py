@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from difftest.aten.foreach import foreach_operators, single_calls
-from difftest.aten.schema import parameters
+from difftest.backend import foreach_forms, single_calls
 
 from .rules import rewrites, widened
 
@@ -25,12 +24,12 @@ def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 def _one_by_one(op: OpOverload) -> Callable[..., Any]:
     def rule(*arguments: Any) -> tuple[Tensor, ...]:
-        calls = single_calls(op, dict(zip(parameters(op), arguments, strict=True)))
+        calls = single_calls(op, dict(zip((each.name for each in op._schema.arguments), arguments, strict=True)))
         results = tuple(single(*args, **kwargs) for single, args, kwargs in calls)
         return results if op._schema.returns else ()
 
     return rule
 
 
-for _op, (_single, _) in foreach_operators().items():
+for _op, _single in foreach_forms().items():
     rewrites(_op, f"one {_single} for each tensor")(_one_by_one(_op))

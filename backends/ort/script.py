@@ -10,10 +10,7 @@ import torch
 from onnx import ModelProto, TensorProto
 from torch import Tensor, fx
 
-from difftest.aten import flatten
-from difftest.aten.source import function_source
-from difftest.backend import Program, Unsupported, to_graph
-from difftest.backend.investigation import Blame, Script
+from difftest.backend import Blame, Program, Script, Unsupported, flatten, function_source, to_graph
 
 from . import arrays
 from .binding import CHANGES_AN_INPUT

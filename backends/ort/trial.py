@@ -1,5 +1,6 @@
 """What the experiments on one failure share: its module, its models, and ways to put a variant to the lab."""
 
+import copy
 from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,10 +9,7 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from difftest.backend import Executable, to_graph
-from difftest.backend.investigation import Lab
-from difftest.backend.search import turning_point
-from difftest.inputs import copy_of
+from difftest.backend import Executable, Lab, in_eager, to_graph, turning_point
 
 from .arrays import to_numpy, to_torch
 from .binding import deliver, with_complex
@@ -45,8 +43,7 @@ class Trial:
     @cached_property
     def eager_is_sound(self) -> bool:
         """If eager fails too, then a variant that fails in eager shows nothing."""
-        forward = self.plain().forward
-        return not self.lab.fails("eager", lambda: Executable(lambda inputs: forward(*inputs)))
+        return not self.lab.fails("eager", lambda: in_eager(self.lab.program, str(self.settings.device)))
 
     def feed(self) -> Values:
         return _feed(self.lab.inputs())
@@ -57,7 +54,7 @@ class Trial:
         def executable() -> Executable:
             function = build()
             return Executable(
-                load=lambda inputs: [copy_of(tensor, self.settings.device.type) for tensor in inputs],
+                load=lambda inputs: copy.deepcopy(list(inputs)),
                 run=lambda inputs: function(*inputs),
                 fetch=lambda results, inputs: deliver(results, self.written, inputs),
             )

@@ -9,11 +9,10 @@ from typing import Any
 import torch._dynamo
 from torch import Tensor
 
-from difftest.backend import Executable, Program, Target, Unavailable
-from difftest.backend.investigation import Blame, Lab, Script
+from difftest.backend import Blame, Executable, Lab, Program, Script, Target, Unavailable
 
 from ..common.blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
-from ..common.dynamo import compiling, parse_options, require_dynamo
+from ..common.dynamo import compiling, dynamism, features, parse_options, require_dynamo
 from ..common.script import compiled_script
 from ..common.versions import file_version, torch_versions
 
@@ -25,7 +24,7 @@ class TorchCompile:
 
     def __init__(self, target: Target) -> None:
         require_dynamo()
-        self._target = target
+        self._target, self.features = target, features(target)
         self._versions = torch_versions()
         name, _, function = str(target.argument).partition(":")
         self._backend: Any = name
@@ -48,7 +47,7 @@ class TorchCompile:
 
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
         settings = {
-            "dynamic": "dynamic" in self._target.variants,
+            "dynamic": dynamism(self._target, program),
             "options": parse_options(self._target.options) or None,
         }
         with compiling(program, self._target.device, backend=self._backend, **settings) as run:
@@ -56,7 +55,7 @@ class TorchCompile:
         return Executable(run)
 
     def blame(self, lab: Lab) -> Blame:
-        device, dynamic = self._target.device, "dynamic" in self._target.variants
+        device, dynamic = self._target.device, dynamism(self._target, lab.program)
         if eager := blame_eager(lab, device):
             return eager
         dynamo = fails_in_dynamo(lab, device, dynamic)
@@ -69,7 +68,7 @@ class TorchCompile:
             detail = f'{self._target.argument}: backend="eager" is right'
             blame = Blame("backend", detail, "pytorch-compile" if module.startswith("torch.") else "other")
         settings: dict[str, Any] = {"backend": self._backend, "options": parse_options(self._target.options) or None}
-        if dynamic and fails_compiled(lab, "static shapes", device, dynamic=False, **settings) is False:
+        if dynamic is not False and fails_compiled(lab, "static shapes", device, dynamic=False, **settings) is False:
             return only_with(blame, "dynamic shapes")
         return blame
 

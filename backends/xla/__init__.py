@@ -6,9 +6,7 @@ import jax
 import jaxlib
 from torch import Tensor
 
-from difftest.aten import resolve
-from difftest.backend import Executable, Program, Target
-from difftest.backend.investigation import Blame, Lab, Script
+from difftest.backend import Blame, Executable, Lab, Program, Script, Target, resolve
 
 from .compile import compile_lowered, compiler_options, executed_as, lower, start
 from .decompose import decompose

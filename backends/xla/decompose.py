@@ -15,9 +15,18 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from difftest.aten import bind, flatten, functional, traits, written
-from difftest.aten.foreach import single_calls, single_form
-from difftest.backend import Declined, Program, to_graph
+from difftest.backend import (
+    Declined,
+    Program,
+    bind,
+    flatten,
+    foreach_forms,
+    functional,
+    is_view,
+    single_calls,
+    to_graph,
+    written,
+)
 
 from .decompositions import OURS, SHAPES, Padded, from_torch
 from .graph import Functional, Layout, Meta, constant
@@ -25,6 +34,7 @@ from .memory import Memory
 from .rules import RULES
 
 aten = torch.ops.aten
+_FOREACH = foreach_forms()
 
 # Fake tensors log a traceback for each error that they also raise.
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
@@ -114,10 +124,10 @@ class _Tracer(TorchDispatchMode):
             return result
         if torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        self._only_views &= traits.is_view(op)
+        self._only_views &= is_view(op)
         if op in self._whole:
             return self._record(op, args, kwargs)
-        if single_form(op):
+        if op in _FOREACH:
             results = [self._call(*call) for call in single_calls(op, bind(op, args, kwargs))]
             return results if op._schema.returns else None
         if op in OURS:

@@ -12,8 +12,7 @@ from torch._ops import OpOverload
 from torch._prims_common import get_computation_dtype, suggest_memory_format
 from torch.utils._pytree import tree_map_only
 
-from difftest.aten.shapes import grouped_product
-from difftest.backend import Declined
+from difftest.backend import Declined, empty_result
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
@@ -91,7 +90,7 @@ SHAPES: dict[OpOverload, Callable[[dict[str, Any]], Any]] = {
     # Its meta kernel hands back the weight buffer that it was given, which would pass for a write to it.
     aten._cudnn_rnn.default: lambda given: aten._cudnn_rnn(**given | {"weight_buf": None}),
     aten._cudnn_rnn_backward.default: _rnn_gradients,
-    aten._grouped_mm.default: grouped_product,
+    aten._grouped_mm.default: lambda given: empty_result(aten._grouped_mm.default, given),
 }
 """Fake results, from the arguments by name, for operators that have a rule but no usable meta kernel."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from difftest.backend import Executable
+from difftest.backend import Executable, Failed
 
 from .compile import refusals
 from .graph import Functional
@@ -36,7 +36,7 @@ def executable(function: Any, functional: Functional, device: jax.Device) -> Exe
         values, counts, contents = result
         for array in (*values, *contents):
             if array.devices() != {device}:
-                raise RuntimeError(f"JAX computed on {array.devices()}, not on {device}")
+                raise Failed(f"JAX computed on {array.devices()}, not on {device}")
         for region, array in zip(functional.writes, contents, strict=True):
             region.within(inputs).copy_(to_torch(array, region.layout.dtype, functional.device))
         outputs = [to_torch(array, dtype, functional.device) for array, dtype in zip(values, dtypes, strict=True)]

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 from torch import fx
 
-from difftest.aten import bind
-from difftest.backend import Declined, Unsupported
+from difftest.backend import Declined, Unsupported, bind
 
 from .graph import Functional, Meta, constant
 from .rules import RULES, Site

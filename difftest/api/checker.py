@@ -5,24 +5,25 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from difftest.ci.known import label, review
 from difftest.ci.known_files import load_known
 from difftest.errors import UsageError
-from difftest.program import ParseError, Program, case_id, parse_programs, parse_row
+from difftest.program import MODES, ParseError, Program, case_id, parse_programs, parse_row
 from difftest.registry import choose_backends
 from difftest.report.wording import counted, known_state
-from difftest.results import COMPARED, FINDINGS, VERDICTS, CaseRecord, Result
-from difftest.results.outcomes import INTERNAL
+from difftest.results import COMPARED, FINDINGS, INTERNAL, VERDICTS, CaseRecord, Result
 from difftest.runner.identity import record
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, PROFILES, Settings
 from difftest.sources import Case, load, select
+from difftest.sources.selection import in_modes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+Choice = TypeVar("Choice", bound=str)
 _MOST_LISTED = 10
 _LONGEST_LINE = 200
 
@@ -64,13 +65,16 @@ class Checker:
         fail_on: str | Sequence[str] = FINDINGS,
         known: str | Path | Sequence[str | Path] = (),
         bundled_known: bool = True,
+        mode: str | Sequence[str] = "eval",
+        setup: str | Path | Sequence[str | Path] = (),
     ) -> None:
         _choices("device", [device], ("auto", "cpu", "cuda"))
         _choices("dtype", [dtype or "f16"], ("f16", "bf16", "f32", "f64"))
         if not timeout > 0:
             raise UsageError(f"timeout takes a positive number of seconds, not {timeout!r}")
         pairs = [f"{key}={value}" for key, value in (options or {}).items()]
-        self._specs = choose_backends(",".join(_listed(backends)), pairs)
+        self._specs = choose_backends(",".join(_listed(backends)), pairs, _listed(setup))
+        self._modes = _choices("mode", mode, MODES)
         self._settings = Settings(
             device=device,
             seed=seed,
@@ -130,7 +134,9 @@ class Checker:
         loaded = load([os.fspath(source) for source in sources], seed=seed, ops=ops)
         if loaded.problems:
             raise UsageError("\n".join(map(str, loaded.problems)))
-        chosen = select(loaded.cases, ops=ops, models=_listed(model), ids=_listed(case), limit=limit, seed=seed)
+        chosen = select(
+            loaded.cases, ops=ops, models=_listed(model), ids=_listed(case), limit=limit, seed=seed, modes=self._modes
+        )
         return self._check(chosen)
 
     def check_function(self, function: Callable[..., Any], *examples: "Tensor", redraw: bool = False) -> list[Result]:
@@ -139,7 +145,7 @@ class Checker:
         With `redraw`, difftest draws the floating-point examples' values, special ones included.
         """
         __tracebackhide__ = True
-        from difftest.api.tracing import trace
+        from difftest.sources.tracing import trace
 
         program = trace(function, examples, redraw)
         return self._check([_case(program, str(program.name))])
@@ -148,6 +154,7 @@ class Checker:
         __tracebackhide__ = True
         if not cases:
             raise NothingCompared("there is no program to check")
+        cases = in_modes(cases, self._modes)
         records = {case.id: record(case) for case in cases}
         with self._mutex:
             pool = self._started()
@@ -196,7 +203,7 @@ def _listed(given: Any) -> list[Any]:
     return [given] if isinstance(given, str | os.PathLike) else list(given)
 
 
-def _choices(name: str, given: str | Iterable[str], allowed: Sequence[str]) -> tuple[str, ...]:
+def _choices(name: str, given: str | Iterable[str], allowed: Sequence[Choice]) -> tuple[Choice, ...]:
     chosen = [part.strip() for part in given.split(",")] if isinstance(given, str) else list(given)
     if not chosen or not set(chosen) <= set(allowed):
         raise UsageError(f"{name} does not take {given!r}; it takes {', '.join(allowed)}")

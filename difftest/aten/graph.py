@@ -12,12 +12,13 @@ from difftest.program import Program
 
 
 def to_graph(program: Program, device: torch.device | str) -> fx.GraphModule:
-    """A module that takes the program's inputs and returns a tuple of its outputs.
+    """A module that takes the program's inputs, then its numbers, and returns a tuple of its outputs.
 
     FX turns the graph into Python source, so the program's own names stay out of it.
     """
     graph = fx.Graph()
-    names: dict[str, Any] = {name: graph.placeholder(f"x{n}") for n, (name, _) in enumerate(program.inputs)}
+    given = (*program.inputs, *program.numbers)
+    names: dict[str, Any] = {name: graph.placeholder(f"x{n}") for n, (name, _) in enumerate(given)}
     for call in program.calls:
         args, kwargs = arguments(call, names, torch.device(device))
         node = graph.call_function(resolve(call.op), tuple(args), kwargs)

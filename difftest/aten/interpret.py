@@ -51,8 +51,12 @@ def _plain(index: int, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) 
 
 
 def execute(program: Program, inputs: Sequence[Any], device: torch.device | str, step: Step = _plain) -> dict[str, Any]:
-    """Run the program and return the value of every name. `step` stands in for calling each operator."""
-    names = {name: tensor for (name, _), tensor in zip(program.inputs, inputs, strict=True)}
+    """Run the program and return the value of every name. `step` stands in for calling each operator.
+
+    The program's numbers may follow its inputs. If they do not, they have their declared values.
+    """
+    numbers = [number for _, number in program.numbers] if len(inputs) == len(program.inputs) else []
+    names = dict(zip((name for name, _ in (*program.inputs, *program.numbers)), (*inputs, *numbers), strict=True))
     for index, call in enumerate(program.calls):
         assign(call, step(index, resolve(call.op), *arguments(call, names, torch.device(device))), names)
     return names

@@ -1,6 +1,7 @@
 """Shapes and dtypes of a program's values, found without allocating them."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from torch._ops import OpOverload
 from torch.fx.experimental import _config as fx_config
 
-from difftest.aten.interpret import arguments, assign, tensors_in
+from difftest.aten.interpret import arguments, assign, tensors_in, written_tensors
 from difftest.aten.schema import TORCH_DTYPES, resolve
-from difftest.aten.tables import Arguments, named
+from difftest.aten.tables import Arguments, Table, named
 from difftest.program import Call, Program, TensorSpec, format_program
 
 META = torch.device("meta")
+META_KERNELS: Table[Callable[[dict[str, Any]], Any]] = Table()
+"""Empty results, from the arguments by name, for operators whose own meta kernel will not do."""
 
 
 def meta_tensor(spec: TensorSpec) -> torch.Tensor:
@@ -21,8 +24,9 @@ def meta_tensor(spec: TensorSpec) -> torch.Tensor:
     return storage.as_strided(spec.shape, spec.strides, spec.offset)
 
 
-def grouped_product(given: dict[str, Any]) -> Any:
-    """An empty result of `_grouped_mm`, from its arguments by name. Its meta kernel takes only bf16."""
+@META_KERNELS("_grouped_mm.default")
+def _grouped_product(given: dict[str, Any]) -> Any:
+    """Its own meta kernel takes only bf16."""
     a, b = given["self"], given["mat2"]
     groups = [len(a if given["offs"] is None else given["offs"])] if a.ndim == b.ndim else []
     return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=given["out_dtype"] or a.dtype)
@@ -48,7 +52,7 @@ class Shapes:
         self.complete = True
         """Whether every result is known."""
         if program is not None:
-            self.names = {name: meta_tensor(spec) for name, spec in program.inputs}
+            self.names = {name: meta_tensor(spec) for name, spec in program.inputs} | dict(program.numbers)
             for call in program.calls:
                 self.add(call)
 
@@ -62,7 +66,7 @@ class Shapes:
         try:
             # Where a shape depends on values, this gives the largest that it can be.
             with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
-                result = grouped_product(vars(before)) if call.op == "aten._grouped_mm.default" else op(*args, **kwargs)
+                result = stand_in(vars(before)) if (stand_in := META_KERNELS.get(op)) else op(*args, **kwargs)
         except Exception:  # meta kernels raise many types; eager has the last word on validity
             result, self.complete = None, False
             self.names |= dict.fromkeys(call.names)
@@ -73,6 +77,15 @@ class Shapes:
 
     def results(self) -> list[torch.Tensor]:
         return tensors_in([step.result for step in self.steps])
+
+
+def written_inputs(program: Program) -> set[str]:
+    """The inputs whose memory the program's first call writes to, through whatever view."""
+    shapes = shapes_of(program)
+    targets = (tensor for step in shapes.steps for tensor in written_tensors(step.op, vars(step.arguments)))
+    storages = {tensor.untyped_storage()._cdata for tensor in targets}
+    owners = {s.shares or name for name, s in program.inputs if shapes.names[name].untyped_storage()._cdata in storages}
+    return {name for name, spec in program.inputs if (spec.shares or name) in owners}
 
 
 def shapes_of(program: Program) -> Shapes:

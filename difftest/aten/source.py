@@ -22,7 +22,8 @@ class _Name(str):
 
 def safe_names(program: Program) -> dict[str, str]:
     """A Python name for each of the program's: its own, where that is plain and free."""
-    own = [name for name, _ in program.inputs] + [name for call in program.calls for name in call.names]
+    own = [name for name, _ in (*program.inputs, *program.numbers)]
+    own += [name for call in program.calls for name in call.names]
     names: dict[str, str] = {}
     for name in own:
         is_free = name not in _TAKEN and not keyword.iskeyword(name) and not hasattr(builtins, name)
@@ -49,7 +50,7 @@ def literal(value: Any) -> str:
 def function_source(program: Program, device: str, name: str = "f") -> str:
     """`def f(...)`, which returns a tuple. It needs `aten = torch.ops.aten`, and `inf` and `nan` from `math`."""
     names: Mapping[str, _Name] = {old: _Name(new) for old, new in safe_names(program).items()}
-    lines = [f"def {name}({', '.join(names[old] for old, _ in program.inputs)}):"]
+    lines = [f"def {name}({', '.join(names[old] for old, _ in (*program.inputs, *program.numbers))}):"]
     for call in program.calls:
         args, kwargs = arguments(call, names, torch.device(device))
         texts = [

@@ -20,8 +20,6 @@ from difftest.aten.schema import bind
 Rule = TypeVar("Rule")
 # A call's arguments as attributes, by the names in its schema.
 Arguments = SimpleNamespace
-# The operators that return a tensor's one element as a Python number.
-READS_A_NUMBER = ("_local_scalar_dense", "item")
 
 
 def named(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Arguments:

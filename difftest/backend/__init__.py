@@ -1,7 +1,65 @@
-"""The public names for writing an adapter. See docs/backends.md."""
+"""All that an adapter may import. These names are public: see docs/backends.md."""
 
-from difftest.aten import to_graph
-from difftest.backend.protocol import Backend, Declined, Executable, Target, Unavailable, Unsupported
+from difftest.aten import InvalidCall, bind, execute, flatten, functional, to_graph, written
+from difftest.aten.autograd import with_backward
+from difftest.aten.foreach import single_calls
+from difftest.aten.shapes import written_inputs
+from difftest.aten.source import function_source, literal
+from difftest.aten.traits import is_view
+from difftest.backend.eager import in_eager
+from difftest.backend.failures import poisons_device, summary
+from difftest.backend.operators import empty_result, foreach_forms, resolve
+from difftest.backend.protocol import (
+    Backend,
+    Declined,
+    Executable,
+    Failed,
+    HasFeatures,
+    Target,
+    Unavailable,
+    Unsupported,
+)
+from difftest.backend.search import turning_point
+from difftest.backend.triage import Blames, Lab, Reproduces, Script
 from difftest.program import Program
+from difftest.results.blame import Blame, Stage
+from difftest.results.hello import Feature
 
-__all__ = ["Backend", "Declined", "Executable", "Program", "Target", "Unavailable", "Unsupported", "to_graph"]
+__all__ = [
+    "Backend",
+    "Blame",
+    "Blames",
+    "Declined",
+    "Executable",
+    "Failed",
+    "Feature",
+    "HasFeatures",
+    "InvalidCall",
+    "Lab",
+    "Program",
+    "Reproduces",
+    "Script",
+    "Stage",
+    "Target",
+    "Unavailable",
+    "Unsupported",
+    "bind",
+    "empty_result",
+    "execute",
+    "flatten",
+    "foreach_forms",
+    "function_source",
+    "functional",
+    "in_eager",
+    "is_view",
+    "literal",
+    "poisons_device",
+    "resolve",
+    "single_calls",
+    "summary",
+    "to_graph",
+    "turning_point",
+    "with_backward",
+    "written",
+    "written_inputs",
+]

@@ -1,9 +1,11 @@
 """From a backend's exception to a verdict with a short reason."""
 
 import re
+import traceback
 
-from difftest.backend.protocol import Declined, Unsupported
-from difftest.results.outcomes import Outcome, failure
+from difftest.backend.protocol import Declined, Failed, Unsupported
+from difftest.results.outcomes import Outcome
+from difftest.results.verdicts import Phase
 
 # After one of these, every later CUDA call in the process fails too.
 _STICKY = re.compile(
@@ -11,13 +13,25 @@ _STICKY = re.compile(
     "unspecified launch failure|CUDA_ERROR_(ILLEGAL_|LAUNCH_FAILED|ASSERT|MISALIGNED)"
 )
 _ADVICE = re.compile(r"\s*(Set TORCH|You can suppress|For more details|Developer debug context|from user code|Hint:)")
+_PASSING = re.compile(
+    r"too large|out of memory|enough memory|allocat|bad_alloc|MemoryError|RESOURCE_EXHAUSTED|ALLOC_FAILED|No space|"
+    r"quota|temporarily|open files|Errno|OSError|ImportError|Permission denied|No such file|killed|terminated|signal|"
+    r"time.?out|timed out",
+    re.IGNORECASE,
+)
 _LONGEST = 500
+_OUR_PACKAGES = ("difftest", "difftest_backends")
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error
 
 
 def summary(error: BaseException) -> str:
     """The exception's own words, without wrappers and boilerplate."""
-    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
-        error = inner
+    error = _unwrapped(error)
     lines: list[str] = []
     for line in re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines():
         if _ADVICE.match(line):
@@ -26,7 +40,7 @@ def summary(error: BaseException) -> str:
     # A C++ compiler's complaint follows a very long command line.
     complaints = [line[line.index("error:") :] for line in lines[1:] if ": error: " in line]
     text = " ".join([lines[0], complaints[0]] if complaints else lines[:4])
-    if not isinstance(error, Declined | Unsupported):
+    if not isinstance(error, Declined | Unsupported | Failed):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."
 
@@ -35,9 +49,36 @@ def poisons_device(error: BaseException) -> bool:
     return _STICKY.search(str(error)) is not None
 
 
-def outcome_of(error: BaseException, phase: str) -> Outcome:
-    if isinstance(error, Declined):
-        return failure("skipped", summary(error))
-    if isinstance(error, Unsupported):
-        return failure("unsupported", summary(error))
-    return failure("error", f"while {phase}: {summary(error)}", fatal=phase == "compiling")
+def is_transient(error: BaseException) -> bool:
+    """Whether the machine's state at the time may explain it. Libraries and compilers often say so only in words."""
+    return isinstance(_unwrapped(error), MemoryError | OSError | ImportError) or bool(_PASSING.search(summary(error)))
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether it is a slip in difftest or in a bundled adapter: one of Python's own errors, raised in our frame."""
+    if isinstance(error, Declined | Unsupported | Failed):
+        return False
+    error = _unwrapped(error)
+    if error.__cause__ is not None:
+        return is_ours(error.__cause__)
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_slip = type(error).__module__ == "builtins" and not isinstance(error, SystemExit) and not is_transient(error)
+    return is_slip and bool(modules) and str(modules[-1]).partition(".")[0] in _OUR_PACKAGES
+
+
+def outcome_of(error: BaseException, phase: Phase) -> Outcome:
+    message, transient = summary(error), is_transient(error)
+    if isinstance(error, Declined | Unsupported):
+        return Outcome(
+            "skipped" if isinstance(error, Declined) else "unsupported", message, fatal=True, transient=transient
+        )
+    raised = _unwrapped(error.__cause__ or error if isinstance(error, Failed) else error)
+    return Outcome(
+        "error",
+        f"while {phase}: {message}",
+        phase=phase,
+        exception=type(raised).__name__,
+        message=message,
+        transient=transient,
+        fatal=phase == "compiling",
+    )

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from difftest.program import Program
+from difftest.results.hello import Feature
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +21,10 @@ class Unsupported(Exception):
 
 class Declined(Exception):
     """The adapter cannot express the program, so the backend was never asked. The verdict is `skipped`."""
+
+
+class Failed(Exception):
+    """The backend failed, in a way that the adapter noticed or put in its own words. The verdict is `error`."""
 
 
 @dataclass(frozen=True)
@@ -79,3 +84,17 @@ class Backend(Protocol):
 
         Raise `Unsupported` or `Declined` where they apply. Any other exception is the backend's `error`.
         """
+
+
+@runtime_checkable
+class HasFeatures(Protocol):
+    """An adapter that takes more than a program which is called once, in `eval` mode.
+
+    A call's arguments are then the inputs, the program's numbers and, in `train` mode, a cotangent for each output. In
+    `train` mode its results are the outputs, then a tensor or None for each of `program.gradients`.
+    """
+
+    features: frozenset[Feature]
+    """`train`: it runs a backward pass. `own derivatives`: with formulas that are not torch's.
+    `calls`: one `Executable` takes all of a program's calls. `dynamic`: give it further calls, at other sizes.
+    """

@@ -8,7 +8,7 @@ from typing import Any
 
 from difftest.cache.fingerprints import package_of
 from difftest.cache.kernels import generated_folders
-from difftest.results.outcomes import Footprint
+from difftest.results.hello import Footprint
 
 _REACHES_OUT = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "socket.connect"})
 # What these start reads only their own packages and the toolchain. An extension's build reads the user's headers.

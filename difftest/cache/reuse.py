@@ -14,7 +14,7 @@ from difftest.cache.provenance import Provenance, Stamps
 from difftest.program import Program, format_program
 from difftest.registry import registered
 from difftest.results import Result
-from difftest.results.outcomes import Footprint, Hello
+from difftest.results.hello import Footprint, Hello
 from difftest.settings import EAGER, BackendSpec, Settings
 
 Code = dict[tuple[str, str], str]
@@ -41,7 +41,7 @@ class Reuse:
             adapters = registered()
             for spec in specs:
                 here = spec.argument and str(Path.cwd())
-                key = digest(shared, spec.label, dict(spec.options), adapters[spec.name].value, here)
+                key = digest(shared, spec.label, dict(spec.options), spec.setup, adapters[spec.name].value, here)
                 self._keys[spec.label] = key
                 if current := next(filter(self._is_current, self._cache.builds(key)), None):
                     self._builds[spec.label] = current

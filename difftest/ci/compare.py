@@ -102,7 +102,7 @@ def _verdict_change(old: Result, new: Result, is_flaky: bool) -> tuple[str, bool
     was_wrong, is_wrong = old.verdict in FINDINGS, new.verdict in FINDINGS
     was_right, is_right = old.verdict in PASSED, new.verdict in PASSED
     detail = f"was {old.verdict}, now {_outcome(new)}"
-    if (was_right and is_right) or Symptom.of(old.verdict, vars(old)) == Symptom.of(new.verdict, vars(new)):
+    if (was_right and is_right) or Symptom.of(old) == Symptom.of(new):
         return None
     if is_wrong and is_flaky:
         return "flaky", False, detail

@@ -18,8 +18,7 @@ from difftest.cli.progress import print_summary
 from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, say
 from difftest.errors import UsageError
-from difftest.results import FINDINGS, VERDICTS
-from difftest.results.outcomes import INTERNAL
+from difftest.results import FINDINGS, INTERNAL, VERDICTS
 from difftest.store import RunStore, StoredRun, read_run
 from difftest.store.export import COMPARISON_FILE
 

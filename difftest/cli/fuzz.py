@@ -1,6 +1,7 @@
 """`difftest fuzz`, which takes the options of `difftest run`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from difftest.cli.selection import Chosen
@@ -8,7 +9,9 @@ from difftest.cli.sweep import Sweep
 from difftest.cli.terminal import complain
 from difftest.errors import UsageError
 from difftest.fuzz.campaign import LAG, Campaign, Wishes
-from difftest.program import Program
+from difftest.fuzz.requests import Catalogued
+from difftest.program import Mode, Program, parse_program
+from difftest.program.printing import format_line
 from difftest.results import CaseRecord
 from difftest.settings import EAGER, BackendSpec
 from difftest.sources import select
@@ -23,7 +26,9 @@ BUDGET = "10m"
 PROGRAMS_FILE = "programs.prog"
 
 
-def fuzz(sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, own_seeds: bool) -> None:
+def fuzz(
+    sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, own_seeds: bool, modes: Sequence[Mode]
+) -> None:
     seeds = chosen.cases
     pool = sweep.pool
     generator = pool.worker(BackendSpec(EAGER))
@@ -32,11 +37,13 @@ def fuzz(sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, ow
         seeds = select(seeds, ops=ops)
     except UsageError:
         # The fuzzer knows operators that the traces do not have.
-        if not generator.call("invoke", "difftest.fuzz.generate", "catalogued", ops):
+        if not generator.call(Catalogued(ops)):
             raise
-    stored = sweep.begin(f"Fuzzing from {len(seeds):,} seeds", chosen, (), {"fuzz": {"ops": list(ops)}})
+    in_modes = {} if tuple(modes) == ("eval",) else {"modes": list(modes)}
+    stored = sweep.begin(f"Fuzzing from {len(seeds):,} seeds", chosen, (), {"fuzz": {"ops": list(ops)} | in_modes})
     sequence = f"{pool.settings.seed} {chosen.shard}" if chosen.shard else pool.settings.seed
-    wishes = Wishes(sequence, [case.program for case in seeds], ops, own_seeds)
+    programs_of_seeds = [replace(case.program.at(0).inlined(), mode="eval") for case in seeds]
+    wishes = Wishes(sequence, programs_of_seeds, ops, own_seeds, modes)
     campaign = Campaign(wishes, generator, pool.nursery.scratch / "generating.prog", len(sweep.slots), complain)
     unfinished = campaign.resume(stored.cases, stored.results)
 
@@ -51,6 +58,6 @@ def fuzz(sweep: Sweep, chosen: Chosen, ops: Sequence[str], limit: int | None, ow
         write_programs(list(sweep.records.values()), sweep.store.folder)
 
 
-def write_programs(cases: Iterable[CaseRecord], folder: Path) -> None:
+def write_programs(cases: Collection[CaseRecord], folder: Path) -> None:
     texts = (f"\nProgram: {case.id}\n{case.program}" for case in cases)
-    replace_file(folder / PROGRAMS_FILE, ["Format: 1\n", *texts])
+    replace_file(folder / PROGRAMS_FILE, [format_line(parse_program(case.program) for case in cases), *texts])

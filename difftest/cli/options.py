@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from typing import TypeVar
 
 from difftest.errors import UsageError
 
+Choice = TypeVar("Choice", bound=str)
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
-def choices(option: str, text: str, allowed: Sequence[str]) -> tuple[str, ...]:
+def choices(option: str, text: str, allowed: Sequence[Choice]) -> tuple[Choice, ...]:
     """Names separated by commas, in the order of `allowed`."""
     given = [name.strip() for name in text.split(",")]
     for name in given:

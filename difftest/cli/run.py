@@ -22,6 +22,7 @@ from difftest.cli.sweep import Sweep, replay
 from difftest.cli.terminal import Status, complain
 from difftest.cli.triage import triage
 from difftest.errors import UsageError
+from difftest.program import MODES
 from difftest.registry import choose_backends
 from difftest.runner.cluster.connection import Connection
 from difftest.runner.cluster.pool import ClusterPool, usable
@@ -67,6 +68,9 @@ def run(
         Literal["f16", "bf16", "f32", "f64"] | None, typer.Option(help="Replay the f16 cases in this dtype.")
     ] = None,
     values: Annotated[str, typer.Option(metavar="A,B", help="The value profiles.")] = ",".join(PROFILES),
+    mode: Annotated[
+        str, typer.Option(metavar="A,B", help="eval, train or both. train also runs the backward pass.")
+    ] = "eval",
     no_timing: Annotated[bool, typer.Option("--no-timing", help="Do not measure speed.")] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Reuse no result, and keep none.")] = False,
     fail_on: ending.FailOnOption = None,
@@ -75,6 +79,10 @@ def run(
     no_bundled_known: ending.NoBundledKnownOption = False,
     option: Annotated[
         list[str] | None, typer.Option(metavar="BACKEND.KEY=VALUE", help="A compiler's own setting. Repeatable.")
+    ] = None,
+    setup: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.py", help="Run this Python file first in every backend but eager. Repeatable."),
     ] = None,
     in_process: Annotated[bool, typer.Option("--in-process", help="Use no workers, for a debugger.")] = False,
     ray: Annotated[
@@ -91,7 +99,8 @@ def run(
     part = None if shard is None else Shard.parse(shard)
     if ray is not None and in_process:
         raise UsageError("--in-process uses no workers, so it cannot go with --ray")
-    specs = choose_backends(backends, option or ())
+    specs = choose_backends(backends, option or (), setup or ())
+    modes = options.choices("--mode", mode, MODES)
     settings = Settings(
         device=device,
         seed=seed,
@@ -118,7 +127,9 @@ def run(
         if reuse is not None:
             pool.remembered, validator = reuse.hellos(), functools.partial(reuse.problems, pool.problems)
         ops, most = (None, None) if fuzzing else (op, limit)
-        chosen = select.choose(traces, ops, model, case, most, seed, skip_invalid, validator)
+        chosen = select.choose(
+            traces, ops, model, case, most, seed, skip_invalid, validator, ("eval",) if fuzzing else modes
+        )
         chosen.shard = part
         for problem in chosen.problems:
             complain(f"left out {problem}")
@@ -133,7 +144,7 @@ def run(
             sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline, reuse), False
             try:
                 if fuzzing:
-                    fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case))
+                    fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case), modes=modes)
                 else:
                     replay(sweep, chosen)
             except KeyboardInterrupt:

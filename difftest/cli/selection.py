@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from difftest.errors import UsageError
-from difftest.program import Program
+from difftest.program import Mode, Program
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case, Problem, load, select, unknown_operators
@@ -102,6 +102,7 @@ def choose(
     seed: int = 0,
     skip_invalid: bool = False,
     validator: Validator = _by_name,
+    modes: Sequence[Mode] = ("eval",),
 ) -> Chosen:
     """Read and select cases. Unless they are to be skipped, bad rows raise one `UsageError` that lists them all."""
     loaded = load(traces or (), seed=seed, ops=ops or ())
@@ -113,4 +114,5 @@ def choose(
         count = f"the traces have {len(problems):,} problem{'s' * (len(problems) > 1)}"
         advice = ["Mend them, or give --skip-invalid to go on without them."] if valid else []
         raise UsageError("\n".join([f"{count}:", *(f"  {problem}" for problem in problems), *advice]))
-    return Chosen(select(valid, ops=ops or (), models=models or (), ids=ids or (), limit=limit, seed=seed), problems)
+    cases = select(valid, ops=ops or (), models=models or (), ids=ids or (), limit=limit, seed=seed, modes=modes)
+    return Chosen(cases, problems)

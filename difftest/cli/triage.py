@@ -1,6 +1,5 @@
 """`difftest triage`."""
 
-import re
 import signal
 import warnings
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, print_table, say
 from difftest.registry import choose_backends
 from difftest.results import FINDINGS
+from difftest.runner.identity import file_digest
 from difftest.runner.pool import Pool, cores
 from difftest.settings import EAGER, Settings
 from difftest.store import StoredRun, read_run
@@ -58,14 +58,13 @@ def triage(
         say(f"Findings: {folder / FOLDER}\nReport: {publish(run, folder)}")
     if faulty := [finding for finding in findings if finding.reduction.get("fault")]:
         complain(f"a fault of difftest itself cut short the reduction of {', '.join(f.id for f in faulty)}:")
-        complain(faulty[0].reduction["fault"])
+        complain(str(faulty[0].reduction["fault"]))
         raise typer.Exit(Status.INTERNAL)
 
 
 def _timeout(run: StoredRun) -> float:
     """A hang is tried with the limit that it broke."""
-    reasons = (result.reason or "" for result in run.results if result.verdict == "timeout")
-    return min((float(found[1]) for r in reasons if (found := re.search(r"within ([\d.]+) s", r))), default=_TIMEOUT)
+    return min((result.timeout_s for result in run.results if result.timeout_s), default=_TIMEOUT)
 
 
 def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout: float) -> None:
@@ -81,7 +80,12 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
     if not work.pending:
         return
     identity = run.meta["identity"]
-    specs = choose_backends(",".join(dict.fromkeys(failure.result.backend for failure in work.pending)))
+    setup: dict[str, str] = identity.get("setup", {})
+    specs = choose_backends(
+        ",".join(dict.fromkeys(failure.result.backend for failure in work.pending)), (), list(setup)
+    )
+    if edited := [path for path, digest in setup.items() if file_digest(path) != digest]:
+        complain(f"{', '.join(edited)} has changed since the run")
     specs = [replace(spec, options=identity["options"].get(spec.label, {})) for spec in specs]
     # A specimen is run as it is, at its own size.
     settings = Settings(
@@ -91,6 +95,7 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
         threads=identity["threads"],
         timeout=timeout,
         cache=False,
+        resize=False,
     )
     with Pool(specs, settings) as pool:
         pool.start()
@@ -119,7 +124,7 @@ def _print(findings: Sequence[Finding]) -> None:
             f"{len(f.cases):,}",
             f"{len(f.models):,}",
             _state(f),
-            f"{f.blame['stage']}: {f.blame['detail']}",
+            f"{f.blame.stage}: {f.blame.detail}",
         ]
         for f in findings
     ]

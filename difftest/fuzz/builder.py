@@ -96,7 +96,7 @@ class Builder:
         if max(spec.span, spec.numel) > MOST_ELEMENTS:
             raise DeadEnd
         if tensor is None:
-            tensor = allocate(spec)
+            tensor = allocate({"": spec})[""]
             tensor.as_strided((spec.span,), (1,), 0).fill_(1)
         value = Value(name or self._fresh("x"), tensor)
         self._tensors[value.name] = tensor

@@ -4,13 +4,14 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from difftest.errors import UsageError
+from difftest.fuzz.requests import Generate
 from difftest.fuzz.steering import Steering
 from difftest.processes.workers import Worker
-from difftest.program import Program, case_id, format_row, parse_program
+from difftest.program import Mode, Program, case_id, format_row, parse_program
 from difftest.results import FINDINGS, CaseRecord, Result
 from difftest.results.outcomes import InternalFault, WorkerLost
 from difftest.sources import Case
@@ -28,6 +29,8 @@ class Wishes:
     ops: Sequence[str]
     own_seeds: bool
     """Whether the user chose the seeds, and so wants more programs made from them."""
+    modes: Sequence[Mode] = ("eval",)
+    """Programs take them in turn."""
 
 
 class Campaign:
@@ -80,6 +83,7 @@ class Campaign:
             self._judged += 1
         for attempt in range(_MOST_DUDS):
             found = self._generated(f"{self._wishes.seed} {number} {attempt}")
+            found = found and replace(found, mode=self._wishes.modes[number % len(self._wishes.modes)])
             if found is not None and (case := case_id(found)) not in self._failing:
                 op, args = format_row(found) or (None, None)
                 keep(Case(case, found, f"fuzz:{number}", op, args, synthetic=True))
@@ -92,8 +96,8 @@ class Campaign:
         seed = random.Random(key).choice(wishes.seeds)
         self._scratch.unlink(missing_ok=True)
         try:
-            args = (key, self._steering, seed, 0.5 if wishes.own_seeds else 0.15, wishes.ops, self._scratch)
-            program: Program | None = self._generator.call("invoke", "difftest.fuzz.generate", "generate", *args)
+            seeded = 0.5 if wishes.own_seeds else 0.15
+            return self._generator.call(Generate(key, self._steering, seed, seeded, wishes.ops, self._scratch))
         except WorkerLost:
             return parse_program(self._scratch.read_text()) if self._scratch.exists() else None
         except InternalFault as fault:
@@ -102,4 +106,3 @@ class Campaign:
                 self._faults.add(str(fault))
                 self._warn(f"{fault}\nThat fault of difftest cost one program, and fuzzing goes on. Please report it.")
             return None
-        return program

@@ -2,16 +2,16 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from difftest.aten import TORCH_DTYPES, flatten
+from difftest.aten import TORCH_DTYPES, flatten, traits
 from difftest.aten.shapes import Step, shapes_of
-from difftest.aten.tables import Arguments, base_name
+from difftest.aten.tables import Arguments
 from difftest.inputs.adapting import NotRunnable
 from difftest.inputs.domains import Domain, Ordinary
 from difftest.inputs.editing import recorded
@@ -23,9 +23,9 @@ from difftest.program import Program, Ref, TensorSpec, format_program
 from difftest.sources.entries import Unreadable
 from difftest.sources.values import read_values
 
-# Besides views, these pass their first argument's values on, so a domain for their result holds for that argument.
-_PASSES_VALUES = ("clone", "_to_copy", "_unsafe_view", "repeat", "flip", "roll", "cat", "stack")
 _PART = 2**22
+# Far from any seed that a user would give.
+_NEXT_CALL = 2**40
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,13 @@ class _Plan:
     scalars: tuple[float, ...]
 
 
+def _plan(program: Program) -> _Plan:
+    program = program.at(0).inlined()
+    return _remembered(program, format_program(program))
+
+
 @functools.lru_cache(maxsize=4)
-def _plan(program: Program, text: str) -> _Plan:
+def _remembered(program: Program, text: str) -> _Plan:
     """`text` completes the cache's key, since programs that differ only in 0 and 0.0 are equal."""
     steps = shapes_of(program).steps
     domains: dict[str, Domain] = {}
@@ -49,7 +54,7 @@ def _plan(program: Program, text: str) -> _Plan:
             domains[value.name] = domain
 
     for step in reversed(steps):
-        if step.op.is_view or base_name(step.op) in _PASSES_VALUES:
+        if step.op.is_view or step.op in traits.PASSES_VALUES:
             for name in step.call.names:
                 if name in domains and step.call.args:
                     constrain(step.call.args[0], domains[name])
@@ -70,16 +75,28 @@ def _plan(program: Program, text: str) -> _Plan:
 def draw(
     program: Program, seed: int = 0, which: Draw | None = None, given: Mapping[str, Tensor] | None = None
 ) -> list[Tensor]:
-    """The program's inputs, on the CPU, with their exact strides. The same arguments give the same bits.
+    """The first call's inputs, on the CPU, with their exact strides. The same arguments give the same bits.
 
     Values that are `given` count as written out.
     """
     return _draw(program, seed, which or Draw("normal", "ordinary"), given or {})[0]
 
 
+def draw_calls(program: Program, seed: int = 0, which: Draw | None = None) -> list[list[Tensor]]:
+    """The inputs of each of the program's calls. All but the constants have new values each time."""
+    first = draw(program, seed, which)
+    constants = constants_of(program, first)
+    later = (draw(program.at(n), seed + n * _NEXT_CALL, which, constants) for n in range(1, program.times_called))
+    return [first, *later]
+
+
+def constants_of(program: Program, inputs: Sequence[Any]) -> dict[str, Tensor]:
+    return {name: tensor for (name, spec), tensor in zip(program.inputs, inputs, strict=False) if spec.constant}
+
+
 def constrained(program: Program) -> set[str]:
     """The inputs, such as indices, for which some values are invalid."""
-    return {name for name, domain in _plan(program, format_program(program)).domains.items() if domain.strict}
+    return {name for name, domain in _plan(program).domains.items() if domain.strict}
 
 
 def saved(program: Program) -> set[str]:
@@ -90,16 +107,17 @@ def saved(program: Program) -> set[str]:
 
 
 def _draw(program: Program, seed: int, which: Draw, given: Mapping[str, Tensor]) -> tuple[list[Tensor], set[str]]:
-    plan = _plan(program, format_program(program))
-    tensors: dict[str, Tensor] = {}
+    plan = _plan(program)
+    tensors = allocate(dict(program.inputs))
     for position, (name, spec) in enumerate(program.inputs):
-        tensor = tensors[name] = allocate(spec)
+        tensor = tensors[name]
         if spec.numel == 0:
             continue
         if name in given or not spec.is_drawn:
             fill(tensor, given[name] if name in given else _written_out(spec))
             continue
-        key = hashlib.sha256(f"{seed} {position} {spec.shape} {which.theme}".encode()).digest()
+        theme = "ordinary" if spec.constant else which.theme
+        key = hashlib.sha256(f"{seed} {position} {spec.shape} {theme}".encode()).digest()
         slot = Slot(tensor.dtype, plan.scalars, torch.Generator().manual_seed(int.from_bytes(key[:7])))
         domain = plan.domains.get(name, Ordinary())
         whole = distinct(tensor)
@@ -107,7 +125,7 @@ def _draw(program: Program, seed: int, which: Draw, given: Mapping[str, Tensor])
         for index in chunks(whole.shape, whole.numel() if domain.strict else _PART):
             values = domain.sample(whole[index].shape, tensor.dtype, slot.random)
             if not domain.strict and which.only in (None, name):
-                values = THEMES[which.theme](values, slot)
+                values = THEMES[theme](values, slot)
             fill(whole[index], values)
     free = {name: spec for name, spec in program.inputs if spec.is_drawn and name not in given}
     computed = {name for step in plan.steps for name in _fill_saved(free, step, tensors)}

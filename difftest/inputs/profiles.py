@@ -40,7 +40,7 @@ class Slot:
 
 
 def draws(program: Program, profile: str) -> list[Draw]:
-    free = [(name, spec) for name, spec in program.inputs if spec.is_drawn and spec.numel]
+    free = [(name, spec) for name, spec in program.inputs if spec.is_drawn and spec.numel and not spec.constant]
     if profile == "normal" or not free:
         return [Draw(profile, "ordinary")]
     floats = [name for name, spec in free if DTYPES[spec.dtype].kind in ("float", "complex")]

@@ -16,7 +16,7 @@ from difftest.aten.shapes import Shapes, Step, meta_tensor
 from difftest.inputs.editing import recorded
 from difftest.inputs.shape_rules import SIZE_ARGUMENTS, shape_rules
 from difftest.inputs.tensors import restride
-from difftest.program import Program, Ref, TensorSpec
+from difftest.program import Program, Ref, Scalar, TensorSpec
 from difftest.program.literals import MAX_TENSOR_BYTES
 
 AxisKey = tuple[str, int]
@@ -54,7 +54,8 @@ class _Sizer:
 
 class Resizer:
     def __init__(self, program: Program) -> None:
-        self.program = program
+        self._given = program
+        program = self.program = program.inlined()
         self.shapes = Shapes(program)
         # Tags are local to a call, so in a chain only the sizes can link one call's axes to the next one's.
         self._tagged = len(program.calls) == 1 and len(set(program.calls[0].uses)) == len(program.calls[0].uses)
@@ -63,7 +64,9 @@ class Resizer:
 
     def resize(self, sizes: Mapping[AxisKey, int]) -> tuple[Program, Shapes] | None:
         """The program with these axes changed, or None if that makes it invalid or empties a result."""
-        return self._build(_Sizer(sizes, self._tagged), None)
+        found = self._build(_Sizer(sizes, self._tagged), None)
+        program = found and renumbered(self._given, found[0])
+        return (program, found[1]) if found and program else None
 
     def _build(self, sizer: _Sizer, known: Shapes | None) -> tuple[Program, Shapes] | None:
         old_specs = dict(self.program.inputs)
@@ -88,6 +91,25 @@ class Resizer:
                 return None
         inputs = tuple((name, specs.get(name, spec)) for name, spec in self.program.inputs)
         return replace(self.program, inputs=inputs, calls=tuple(calls)), known or shapes
+
+
+def renumbered(given: Program, changed: Program) -> Program | None:
+    """`changed` comes from `given.inlined()`. It gets the numbers back, if each still has only one value."""
+    if not given.numbers:
+        return changed
+    declared, calls = dict(given.numbers), []
+    numbers: dict[str, Scalar] = {}
+    for old, new in zip(given.calls, changed.calls, strict=True):
+        if len(old.leaves) != len(new.leaves):
+            return None
+        leaves = []
+        for was, now in zip(old.leaves, new.leaves, strict=True):
+            is_number = isinstance(was, Ref) and was.name in declared
+            if is_number and repr(numbers.setdefault(was.name, now)) != repr(now):
+                return None
+            leaves.append(was if is_number else now)
+        calls.append(new.with_leaves(leaves))
+    return replace(changed, calls=tuple(calls), numbers=tuple((declared | numbers).items()))
 
 
 def _unchecked(step: Step) -> list[str]:

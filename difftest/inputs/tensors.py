@@ -1,7 +1,7 @@
 """Tensors with exact strides: building them, copying them, and carrying a layout over to a new shape."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -87,13 +87,17 @@ def distinct(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(0, 1) if step == 0 else slice(None) for step in tensor.stride())]
 
 
-def allocate(spec: TensorSpec) -> torch.Tensor:
-    """A tensor with the spec's layout. Its gaps hold a pattern, so that reading or writing them shows."""
-    storage = torch.empty(spec.span, dtype=TORCH_DTYPES[spec.dtype])
-    if spec.stride is not None or spec.offset:
-        # An index that is read from a gap by mistake must be wrong, but not out of range.
-        storage.fill_(77 if storage.is_floating_point() or storage.is_complex() else 0)
-    return storage.as_strided(spec.shape, spec.strides, spec.offset)
+def allocate(specs: Mapping[str, TensorSpec]) -> dict[str, torch.Tensor]:
+    """Tensors with the specs' layouts. Their gaps hold a pattern, so that reading or writing them shows."""
+    storages = {}
+    for name, spec in specs.items():
+        if spec.shares is None:
+            span = max([spec.span, *(other.span for other in specs.values() if other.shares == name)])
+            storage = storages[name] = torch.empty(span, dtype=TORCH_DTYPES[spec.dtype])
+            if spec.stride is not None or span > spec.numel:
+                # An index that is read from a gap by mistake must be wrong, but not out of range.
+                storage.fill_(77 if storage.is_floating_point() or storage.is_complex() else 0)
+    return {name: storages[s.shares or name].as_strided(s.shape, s.strides, s.offset) for name, s in specs.items()}
 
 
 def fill(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from difftest.program import Program
+from difftest.results.records import Subject
 
 
 @dataclass
@@ -15,6 +16,8 @@ class Observation:
     outputs: list[Tensor]
     inputs: list[Tensor]
     """The inputs afterwards."""
+    absent: frozenset[int] = frozenset()
+    """The inputs, by position, whose gradient is None. The other gradients are the last outputs."""
 
 
 @dataclass
@@ -72,3 +75,23 @@ class Reference:
     written: dict[int, Expected] = field(default_factory=dict)
     """The final contents of the inputs that the program writes to, by position."""
     has_sums: bool = True
+    gradients: tuple[int, ...] = ()
+    """The inputs, by position, whose gradients are the last outputs."""
+    absent: frozenset[int] = frozenset()
+    """The inputs whose gradients were asked for, and are None."""
+
+    @property
+    def forward(self) -> int:
+        """How many outputs are not gradients."""
+        return len(self.outputs) - len(self.gradients)
+
+    def subject(self, output: int) -> Subject:
+        if output < self.forward:
+            return Subject(role="output", position=output)
+        return Subject(role="gradient", position=self.gradients[output - self.forward])
+
+    def label(self, subject: Subject) -> str:
+        if subject["role"] == "output":
+            return f"output {subject['position']}"
+        name = self.program.inputs[subject["position"]][0]
+        return f"the input {name}" if subject["role"] == "input" else f"the gradient of {name}"

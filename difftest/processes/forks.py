@@ -1,6 +1,7 @@
 """Starting workers as copies of one process that has imported torch, which saves each of them seconds.
 
 That process, the template, runs no operator and starts no thread, so a copy is as a new process would be.
+docs/architecture.md says why `multiprocessing`'s forkserver cannot take its place.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from typing import NoReturn
 import psutil
 
 _NUMBER = struct.Struct("i")
-_MODULES = ("torch", "torch._dynamo", "difftest.worker.main", "difftest.worker.baseline")
+_MODULES = ("torch", "torch._dynamo", "difftest.worker.main", "difftest.worker.startup")
 # Importing Dynamo may wake a GPU's driver, which does not survive a fork.
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 _UNKNOWN_STATUS = 255

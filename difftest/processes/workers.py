@@ -1,30 +1,32 @@
 """The coordinator's handles on worker processes."""
 
 import contextlib
-import json
 import os
 import re
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
-import threading
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import psutil
 
-from difftest.processes import janitor
-from difftest.processes.forks import Forked, Template, can_fork
+from difftest.cache.kernels import use_kernel_cache
+from difftest.processes.forks import Forked
+from difftest.processes.nursery import PATIENCE, Nursery, Stopped
 from difftest.registry import is_bundled
-from difftest.results.outcomes import BACKEND_PHASES, OUT_OF_MEMORY, Hello, InternalFault, Poisoned, WorkerLost
+from difftest.results.hello import Hello
+from difftest.results.outcomes import InternalFault, Outcome, Poisoned, WorkerLost
+from difftest.results.verdicts import BACKEND_PHASES, Phase
 from difftest.settings import BackendSpec, Settings
+from difftest.worker.replies import DeviceLost, Fault, Progress
+from difftest.worker.requests import Reply, Request
 
-# For starting a backend, and for difftest's own work on a case.
-_PATIENCE = 1800.0
+if TYPE_CHECKING:
+    from difftest.worker.service import Service
+
 # Compilers keep something of every case, so a worker is replaced once it has grown by this much.
 _MOST_GROWTH = 2**28
 # CUDA's libraries load their kernels as they are first used, and take long to start again.
@@ -32,85 +34,6 @@ _MOST_GROWTH_ON_CUDA = 2**30
 # Python's own last words, which follow the cause, list every kernel that the process has loaded.
 _LOG_TAIL = 2**20
 _SIGNALS = {number.value: number.name for number in signal.Signals}
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.{} import main; main()"
-
-
-def _command(module: str, descriptor: int) -> list[str]:
-    return [sys.executable, "-c", _BOOT.format(module), json.dumps(sys.path), str(descriptor)]
-
-
-class Stopped(Exception):
-    """The run is ending, and its workers with it."""
-
-
-class Nursery:
-    """Starts workers, each in a process group of its own, and sees that none outlives the run."""
-
-    def __init__(self) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="difftest-"))
-        self.closed = False
-        self._mutex = threading.RLock()
-        self._template: Template | None = None
-        command = [sys.executable, "-I", "-S", janitor.__file__, str(self.scratch)]
-        self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
-
-    def _tell(self, line: str) -> None:
-        assert self._janitor.stdin is not None
-        print(line, file=self._janitor.stdin, flush=True)
-
-    def spawn(self, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
-        with self._mutex:
-            if self.closed:
-                raise Stopped
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
-            self._tell(f"+{process.pid}")
-            return process
-
-    def _fork(self, connection: int, log: int, environment: dict[str, str]) -> Forked | None:
-        surroundings = (environment, list(sys.path), os.getcwd())
-        with self._mutex:
-            if self._template is None:
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-                    command = _command("processes.forks", theirs.fileno())
-                    process = self.spawn(command, pass_fds=[theirs.fileno()], env=environment, **quiet)
-                self._template, self._surroundings = Template(process, ours), surroundings
-        # Libraries read their surroundings as they load.
-        return self._template.fork(connection, log, _PATIENCE) if surroundings == self._surroundings else None
-
-    def worker(
-        self, connection: int, log: int, environment: dict[str, str], fork: bool
-    ) -> "subprocess.Popen[bytes] | Forked":
-        """A process that serves the connection and writes to the log."""
-        forked = self._fork(connection, log, environment) if fork and can_fork() else None
-        if forked is None:
-            command = _command("worker.main", connection)
-            return self.spawn(command, pass_fds=[connection], stdout=log, stderr=log, env=environment)
-        with self._mutex:
-            if self.closed:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(forked.pid, signal.SIGKILL)
-                raise Stopped
-            self._tell(f"+{forked.pid}")
-        return forked
-
-    def end(self, process: "subprocess.Popen[bytes] | Forked") -> None:
-        """Kill the process and whatever it started, such as a C++ compiler."""
-        with self._mutex:
-            if not self.closed:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                self._tell(f"-{process.pid}")
-        process.wait()
-
-    def close(self) -> None:
-        with self._mutex:
-            if not self.closed:
-                self.closed = True
-                self._janitor.communicate()
-                if self._template is not None:
-                    self._template.close()
 
 
 class Worker(Protocol):
@@ -119,13 +42,17 @@ class Worker(Protocol):
     def start(self) -> Hello:
         """Start the backend, unless it is running."""
 
-    def call(self, method: str, *args: Any) -> Any:
-        """Call a method of the service. Raises `WorkerLost` or `InternalFault`."""
+    def call(self, request: Request[Reply]) -> Reply:
+        """Raises `WorkerLost` or `InternalFault`."""
 
     def recycle(self) -> None:
         """Between cases, give back memory."""
 
     def stop(self) -> None: ...
+
+
+def _crash(reason: str, phase: Phase, signal: str | None = None) -> WorkerLost:
+    return WorkerLost(Outcome("crash", reason, phase=phase, signal=signal, fatal=True))
 
 
 def _environment(settings: Settings) -> dict[str, str]:
@@ -173,36 +100,38 @@ class ProcessWorker:
             self._hello = self._request((self.spec, self._settings), "starting")
         return self._hello
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, request: Request[Reply]) -> Reply:
         if self._process is not None and self._process.poll() is not None:
             self.stop()  # it died while idle, which is no fault of the next case
         if problem := self.start().problem:
             self.stop()
-            raise WorkerLost("crash", f"the backend could not be started again: {problem}")
-        return self._request((method, args), "being prepared")
+            raise _crash(f"the backend could not be started again: {problem}", "starting")
+        reply: Reply = self._request(request, "being prepared")
+        return reply
 
-    def _request(self, message: Any, phase: str) -> Any:
+    def _request(self, message: Any, phase: Phase) -> Any:
         assert self._process is not None
         logged = os.fstat(self._log.fileno()).st_size
         try:
             self._connection.send(message)
             while True:
-                limit = self._settings.timeout if phase in BACKEND_PHASES else max(self._settings.timeout, _PATIENCE)
+                limit = self._settings.timeout if phase in BACKEND_PHASES else max(self._settings.timeout, PATIENCE)
                 if not self._wait(limit):
                     self.stop()
-                    raise WorkerLost("timeout", f"no answer within {limit:g} s while {phase}")
-                kind, payload = self._connection.recv()
-                if kind != "phase":
+                    reason = f"no answer within {limit:g} s while {phase}"
+                    raise WorkerLost(Outcome("timeout", reason, phase=phase, timeout_s=limit, fatal=True))
+                reply = self._connection.recv()
+                if not isinstance(reply, Progress):
                     break
-                phase = payload
+                phase = reply.phase
         except (EOFError, OSError):
             raise self._death(phase, logged) from None
-        if kind == "poisoned":
+        if isinstance(reply, DeviceLost):
             self.stop()
-            raise WorkerLost("crash", f"the CUDA context was lost while {phase}: {payload}")
-        if kind == "fault":
-            raise InternalFault(payload)
-        return payload
+            raise _crash(f"the CUDA context was lost while {phase}: {reply.cause}", phase)
+        if isinstance(reply, Fault):
+            raise InternalFault(reply.traceback)
+        return reply.value
 
     def _wait(self, limit: float) -> bool:
         assert self._process is not None
@@ -214,7 +143,7 @@ class ProcessWorker:
                 return False
         return True
 
-    def _death(self, phase: str, logged: int) -> Exception:
+    def _death(self, phase: Phase, logged: int) -> Exception:
         assert self._process is not None
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
@@ -224,13 +153,12 @@ class ProcessWorker:
         self.stop()
         if self._nursery.closed:
             return Stopped()
-        how = f"exited with status {status}"
-        if status is not None and status < 0:
-            how = f"was killed by {_SIGNALS.get(-status, f'signal {-status}')}"
-            how += OUT_OF_MEMORY if status == -signal.SIGKILL else ""
+        name = _SIGNALS.get(-status, f"signal {-status}") if status is not None and status < 0 else None
+        how = f"was killed by {name}" if name else f"exited with status {status}"
+        how += " (out of memory, most likely)" if status == -signal.SIGKILL else ""
         lines = [line.strip() for line in re.split("Fatal Python error", said)[0].splitlines() if line.strip()]
-        return WorkerLost(
-            "crash", f"the process {how} while {phase}" + "".join(f": {line[:300]}" for line in lines[-1:])
+        return _crash(
+            f"the process {how} while {phase}" + "".join(f": {line[:300]}" for line in lines[-1:]), phase, name
         )
 
     def recycle(self) -> None:
@@ -256,20 +184,21 @@ class LocalWorker:
     def __init__(self, spec: BackendSpec, settings: Settings) -> None:
         self.spec = spec
         self._settings = settings
-        self._started: tuple[Any, Hello] | None = None
+        self._started: tuple[Service | None, Hello] | None = None
 
     def start(self) -> Hello:
-        from difftest.worker.main import open_service
+        use_kernel_cache()
+        from difftest.worker.startup import open_service
 
         self._started = self._started or open_service(self.spec, self._settings, lambda _: None)
         return self._started[1]
 
-    def call(self, method: str, *args: Any) -> Any:
-        assert self._started is not None
+    def call(self, request: Request[Reply]) -> Reply:
+        assert self._started is not None and self._started[0] is not None
         try:
-            return getattr(self._started[0], method)(*args)
+            return request.answer(self._started[0])
         except Poisoned as error:
-            raise WorkerLost("crash", f"the CUDA context was lost: {error}") from None
+            raise _crash(f"the CUDA context was lost: {error}", "running") from None
 
     def recycle(self) -> None:
         """There is no process to replace."""

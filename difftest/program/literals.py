@@ -260,7 +260,7 @@ def _sizes(what: str, value: Any) -> tuple[int, ...]:
 
 
 def _tensor(args: tuple[Any, ...], fields: dict[str, Any]) -> TensorSpec:
-    names = ("shape", "dtype", "stride", "offset", "values", "data", "file")
+    names = ("shape", "dtype", "stride", "offset", "values", "data", "file", "grad", "constant", "shares")
     for key, value in zip(names[:3], args, strict=False):
         _add(fields, key, value)
     if len(args) > 3 or not {"shape", "dtype"} <= fields.keys() <= set(names):
@@ -278,12 +278,25 @@ def _tensor(args: tuple[Any, ...], fields: dict[str, Any]) -> TensorSpec:
     offset = fields.get("offset", 0)
     if type(offset) is not int or offset < 0:
         raise ParseError("a tensor's offset must be an integer, not negative")
-    spec = TensorSpec(shape, dtype.name, stride, offset, fields.get("values"), _stored(fields))
+    spec = TensorSpec(shape, dtype.name, stride, offset, fields.get("values"), _stored(fields), *_roles(fields))
+    if spec.grad and DTYPES[spec.dtype].kind not in ("float", "complex"):
+        raise ParseError(f"a tensor of {spec.dtype} has no gradient")
     if spec.nbytes > MAX_TENSOR_BYTES:
         raise ParseError(f"a tensor needs {spec.nbytes:,} bytes; the limit is {MAX_TENSOR_BYTES:,}")
     if spec.values is not None:
         _check_values(spec, spec.values)
     return spec
+
+
+def _roles(fields: dict[str, Any]) -> tuple[bool, bool, str | None]:
+    grad, constant, shares = fields.get("grad", False), fields.get("constant", False), fields.get("shares")
+    if type(grad) is not bool or type(constant) is not bool:
+        raise ParseError("grad and constant are True or False")
+    if not isinstance(shares, Ref | None):
+        raise ParseError("shares must be the name of an earlier input")
+    if constant and (grad or shares):
+        raise ParseError("a constant has no gradient, and shares no memory")
+    return grad, constant, None if shares is None else shares.name
 
 
 def _stored(fields: dict[str, Any]) -> Stored | None:

@@ -1,7 +1,7 @@
 """What a program is made of."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -43,6 +43,8 @@ class Symbol:
     name: str
 
 
+Mode: TypeAlias = Literal["eval", "train"]
+MODES: tuple[Mode, ...] = ("eval", "train")
 Scalar: TypeAlias = bool | int | float | complex
 # Lists are held as tuples. Python finds 0, 0.0 and False equal and ATen does not: compare programs by their text.
 Value: TypeAlias = "Scalar | str | Ref | Symbol | tuple[Value, ...] | None"
@@ -74,6 +76,12 @@ class TensorSpec:
     offset: int = 0
     values: tuple[Scalar, ...] | None = None
     data: Stored | None = None
+    grad: bool = False
+    """In `train` mode, its gradient is wanted."""
+    constant: bool = False
+    """It has the same values in every call, so a compiler may fold it."""
+    shares: str | None = None
+    """The earlier input in whose storage it lies."""
 
     @property
     def is_drawn(self) -> bool:
@@ -119,6 +127,17 @@ class Call:
         """The names that the call reads, in order, with repeats."""
         return tuple(refs_in((self.args, tuple(value for _, value in self.kwargs))))
 
+    @property
+    def leaves(self) -> list[Any]:
+        """The arguments, with their lists spread out."""
+        found: list[Any] = []
+        self.map_leaves(found.append)
+        return found
+
+    def with_leaves(self, leaves: Iterable[Any]) -> "Call":
+        remaining = iter(leaves)
+        return self.map_leaves(lambda _: next(remaining))
+
     def map_leaves(self, change: Callable[[Any], Any]) -> "Call":
         """`change` sees the leaves in the order of `uses`."""
         args = map_leaves(self.args, change)
@@ -126,14 +145,59 @@ class Call:
         return Call(self.op, args, kwargs, self.target)
 
 
+# The arguments in which a later call of a program differs from the first, by name.
+Changes: TypeAlias = tuple[tuple[str, TensorSpec | Scalar], ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Program:
-    """Inputs, calls and outputs. Every name is bound once. A trace row is a program of one call, with no name."""
+    """A case: the operator calls that are compiled, a mode, and the arguments that the compiled program is given.
+
+    Every name is bound once. A trace row is a program of one operator call, with no name.
+    """
 
     inputs: tuple[tuple[str, TensorSpec], ...]
     calls: tuple[Call, ...]
     outputs: tuple[str, ...]
     name: str | None = None
+    numbers: tuple[tuple[str, Scalar], ...] = ()
+    """Arguments that are Python numbers. They follow the inputs."""
+    later: tuple[Changes, ...] = ()
+    """Further calls of the one compilation."""
+    mode: Mode = "eval"
+
+    @property
+    def times_called(self) -> int:
+        return 1 + len(self.later)
+
+    @property
+    def gradients(self) -> tuple[int, ...]:
+        """The positions of the inputs whose gradients are results."""
+        return tuple(n for n, (_, spec) in enumerate(self.inputs) if spec.grad and self.mode == "train")
+
+    def at(self, call: int) -> "Program":
+        """The program as that call alone, counted from 0."""
+        changes: dict[str, Any] = dict(self.later[call - 1]) if call else {}
+        inputs = tuple(
+            (name, replace(changes[name], dtype=spec.dtype, grad=spec.grad) if name in changes else spec)
+            for name, spec in self.inputs
+        )
+        numbers = tuple((name, changes.get(name, number)) for name, number in self.numbers)
+        return replace(self, inputs=inputs, numbers=numbers, later=())
+
+    def followed_by(self, others: Sequence["Program"]) -> "Program":
+        """The program with further calls, which take the arguments of these others."""
+        first = {name: repr(value) for name, value in (*self.inputs, *self.numbers)}
+        later = [tuple((name, v) for name, v in (*p.inputs, *p.numbers) if repr(v) != first[name]) for p in others]
+        return replace(self, later=(*self.later, *later))
+
+    def inlined(self, names: Collection[str] | None = None) -> "Program":
+        """For a program that is called once: these numbers, or all, written into the calls that use them."""
+        values = {name: number for name, number in self.numbers if names is None or name in names}
+        if not values:
+            return self
+        calls = [c.map_leaves(lambda v: values.get(v.name, v) if isinstance(v, Ref) else v) for c in self.calls]
+        return replace(self, calls=tuple(calls), numbers=tuple(each for each in self.numbers if each[0] not in values))
 
     def with_data_in(self, file: str | None) -> "Program":
         """The program with its stored values, if it has any, looked for in that file."""
@@ -146,7 +210,9 @@ class Program:
 
     def fresh_name(self, stem: str) -> str:
         """A name that the program does not bind yet."""
-        taken = {name for name, _ in self.inputs} | {name for call in self.calls for name in call.names}
+        taken = {name for name, _ in (*self.inputs, *self.numbers)} | {
+            name for call in self.calls for name in call.names
+        }
         return next(name for n in range(len(taken) + 1) if (name := f"{stem}{n or ''}") not in taken)
 
 

@@ -2,18 +2,22 @@
 
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from difftest.program.literals import CONSTANTS, MAX_LINE, STRING, ParseError, Reader, quote
-from difftest.program.model import Call, Program, Ref, TensorSpec, map_leaves
+from difftest.program.model import MODES, Call, Changes, Mode, Program, Ref, Scalar, TensorSpec, map_leaves
 from difftest.program.operators import operator_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = ("1", "2")
 
 _HEADER = re.compile(r"(program|format)\s*:(.*)", re.IGNORECASE)
 _STRING_OR_COMMENT = re.compile(rf"({STRING})|#.*")
 _STRING = re.compile(STRING)
+_NUMBER = re.compile(r"[-+.\d]|(True|False|inf|nan|complex)$")
+_NUMBERS = (bool, int, float, complex)
+MAX_CALLS = 64
 
 
 def parse_row(op: str, args: str) -> Program:
@@ -29,6 +33,8 @@ def parse_row(op: str, args: str) -> Program:
     def hoist(leaf: Any) -> Any:
         kind = type(leaf)
         if kind is TensorSpec:
+            if leaf.shares:
+                raise ParseError("a row's tensors have no names to share memory by: write it as a program")
             inputs.append((f"x{len(inputs)}", leaf))
             return Ref(inputs[-1][0])
         if kind is Ref:
@@ -68,8 +74,8 @@ def parse_programs(text: str) -> Iterator[tuple[int, Program | ParseError]]:
             name, start, body = header[2].strip() or None, line, []
         elif position:
             yield line, ParseError("'Format:' must be the first line", line)
-        elif header[2].strip() != str(FORMAT_VERSION):
-            cause = f"unknown format {quote(header[2].strip())}: this difftest reads format {FORMAT_VERSION}"
+        elif header[2].strip() not in FORMAT_VERSIONS:
+            cause = f"unknown format {quote(header[2].strip())}: this difftest reads {' and '.join(FORMAT_VERSIONS)}"
             yield line, ParseError(cause, line)
             return
     if start:
@@ -113,7 +119,10 @@ def _build(name: str | None, start: int, body: list[tuple[int, str]]) -> tuple[i
         return start, ParseError("the program calls no operator", start)
     if builder.outputs is None:
         return start, ParseError("the program has no 'return' line", start)
-    return start, Program(tuple(builder.inputs), tuple(builder.calls), builder.outputs, name)
+    numbers, later = tuple(builder.numbers.items()), tuple(builder.later)
+    return start, Program(
+        tuple(builder.inputs), tuple(builder.calls), builder.outputs, name, numbers, later, builder.mode
+    )
 
 
 class _Builder:
@@ -123,17 +132,78 @@ class _Builder:
         self.inputs: list[tuple[str, TensorSpec]] = []
         self.calls: list[Call] = []
         self.outputs: tuple[str, ...] | None = None
+        self.numbers: dict[str, Scalar] = {}
+        self.later: list[Changes] = []
+        self.mode: Mode = "eval"
         self._current: dict[str, str] = {}
         self._taken: set[str] = set()
 
     def add(self, reader: Reader) -> None:
-        if self.outputs is not None:
+        label = reader.peek().lower() if reader.peek(1) == ":" else None
+        if label in ("mode", "call"):
+            reader.take()
+            reader.expect(":")
+            (self._mode if label == "mode" else self._later_call)(reader)
+        elif self.outputs is not None:
             raise ParseError("a statement follows 'return': start the next program with a 'Program: NAME' line")
-        if reader.accept("return"):
+        elif reader.accept("return"):
             self.outputs = tuple(self._resolve(Ref(name)).name for name in _names(reader)[0])
+            if number := next((name for name in self.outputs if name in self.numbers), None):
+                raise ParseError(f"{quote(number)} is a number that the program is given, and cannot be returned")
         else:
             self._statement(reader)
         reader.finish()
+
+    def _mode(self, reader: Reader) -> None:
+        word = reader.peek()
+        mode = next((mode for mode in MODES if mode == word.lower()), None)
+        if mode is None:
+            raise ParseError(f"the mode is {' or '.join(MODES)}, not {quote(word)}")
+        reader.take()
+        self.mode = mode
+
+    def _later_call(self, reader: Reader) -> None:
+        if self.outputs is None:
+            raise ParseError("a 'Call:' line follows 'return'")
+        if len(self.later) + 1 >= MAX_CALLS:
+            raise ParseError(f"the program is called more often than the limit of {MAX_CALLS}")
+        changes: dict[str, Any] = {}
+        while reader.peek():
+            name = reader.take()
+            reader.expect("=")
+            if name in changes:
+                raise ParseError(f"the argument {quote(name)} is given twice")
+            changes[name] = self._changed(name, reader.value())
+            if not reader.accept(","):
+                break
+        specs = {name: changes.get(name, spec) for name, spec in self.inputs}
+        _check_sharing(specs)
+        self.later.append(tuple((name, changes[name]) for name in (*specs, *self.numbers) if name in changes))
+
+    def _changed(self, name: str, value: Any) -> TensorSpec | Scalar:
+        if name in self.numbers:
+            if type(value) not in _NUMBERS:
+                raise ParseError(f"{quote(name)} is a number in every call")
+            number: Scalar = value
+            return number
+        first = dict(self.inputs).get(name)
+        if first is None:
+            raise ParseError(f"{quote(name)} is not one of the program's inputs or numbers")
+        if not isinstance(value, TensorSpec) or value.dtype != first.dtype:
+            raise ParseError(f"{quote(name)} is a tensor of {first.dtype} in every call")
+        if first.constant or value.constant:
+            raise ParseError(f"a constant is the same in every call, so {quote(name)} cannot be one")
+        if value.data is not None:
+            raise ParseError("only a program's first call takes stored data")
+        if value.grad and not first.grad:
+            raise ParseError(f"give grad=True where {quote(name)} is declared: it holds for every call")
+        return replace(value, grad=False)
+
+    def _declare(self, name: str, spec: TensorSpec) -> str:
+        self.inputs.append((self._bind(name), spec))
+        if spec.shares:
+            _check_sharing(dict(self.inputs))
+        return self.inputs[-1][0]
 
     def _statement(self, reader: Reader) -> None:
         names: tuple[str, ...] = ()
@@ -145,7 +215,10 @@ class _Builder:
             spec = reader.value()
             if len(names) != 1 or unpack or not isinstance(spec, TensorSpec):
                 raise ParseError("an input is declared as NAME = T(shape, dtype)")
-            self.inputs.append((self._bind(names[0]), spec))
+            self._declare(names[0], spec)
+            return
+        if len(names) == 1 and not unpack and _NUMBER.match(reader.peek()):
+            self.numbers[self._bind(names[0])] = reader.value()
             return
         op = operator_name(reader.take())
         reader.expect("(")
@@ -167,8 +240,7 @@ class _Builder:
 
     def _resolve(self, leaf: Any) -> Any:
         if isinstance(leaf, TensorSpec):
-            self.inputs.append((self._bind(f"_input{len(self.inputs)}"), leaf))
-            return Ref(self.inputs[-1][0])
+            return Ref(self._declare(f"_input{len(self.inputs)}", leaf))
         if isinstance(leaf, dict):
             raise ParseError("an argument cannot be a dict")
         if not isinstance(leaf, Ref):
@@ -176,6 +248,19 @@ class _Builder:
         if leaf.name not in self._current:
             raise ParseError(f"unknown name {quote(leaf.name)}")
         return Ref(self._current[leaf.name])
+
+
+def _check_sharing(specs: Mapping[str, TensorSpec]) -> None:
+    earlier: dict[str, TensorSpec] = {}
+    for name, spec in specs.items():
+        if spec.shares is not None:
+            owner = earlier.get(spec.shares)
+            if owner is None or owner.shares or owner.constant or owner.dtype != spec.dtype:
+                raise ParseError(
+                    f"{quote(name)} cannot share the memory of {quote(spec.shares)}: that must be an earlier input "
+                    f"of {spec.dtype}, which has its own memory and is no constant"
+                )
+        earlier[name] = spec
 
 
 def _names(reader: Reader) -> tuple[tuple[str, ...], bool]:

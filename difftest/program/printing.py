@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from difftest.program.model import Call, Program, Ref, Symbol, TensorSpec
+from difftest.program.model import Call, Changes, Program, Ref, Symbol, TensorSpec
 
 
 def format_value(value: Any, show: Callable[[str], str] = str) -> str:
@@ -21,6 +22,8 @@ def format_value(value: Any, show: Callable[[str], str] = str) -> str:
         text = _layout(value.shape, value.dtype, value.stride, value.offset)
         if value.data is not None:
             text += f", data={value.data.digest!r}" + (f", file={value.data.file!r}" if value.data.file else "")
+        text += ", grad=True" * value.grad + ", constant=True" * value.constant
+        text += f", shares={show(value.shares)}" if value.shares else ""
         return f"T({text})" if value.values is None else f"T({text}, values={format_value(value.values)})"
     if kind is complex:
         return f"complex({value.real!r}, {value.imag!r})"
@@ -46,10 +49,27 @@ def _statement(call: Call, show: Callable[[str], str]) -> str:
 
 
 def _body(program: Program, show: Callable[[str], str]) -> str:
-    lines = [f"{show(name)} = {format_value(spec)}" for name, spec in program.inputs]
+    lines = [] if program.mode == "eval" else [f"Mode: {program.mode}"]
+    lines += [f"{show(name)} = {format_value(value, show)}" for name, value in (*program.inputs, *program.numbers)]
     lines += [_statement(call, show) for call in program.calls]
     lines.append(f"return {', '.join(map(show, program.outputs))}".rstrip())
+    lines += [f"Call: {format_changes(changes, show)}".rstrip() for changes in program.later]
     return "\n".join(lines) + "\n"
+
+
+def format_changes(changes: Changes, show: Callable[[str], str] = str) -> str:
+    """The arguments in which a later call differs. The input's declaration says whether it has a gradient."""
+    plain = ((name, replace(v, grad=False) if isinstance(v, TensorSpec) else v) for name, v in changes)
+    return ", ".join(f"{show(name)} = {format_value(value, show)}" for name, value in plain)
+
+
+def format_line(programs: Iterable[Program]) -> str:
+    """The first line of a file of these programs: the earliest format that can hold them."""
+    is_first = all(
+        not (p.numbers or p.later or p.mode != "eval" or any(s.grad or s.constant or s.shares for _, s in p.inputs))
+        for p in programs
+    )
+    return f"Format: {1 if is_first else 2}\n"
 
 
 def format_program(program: Program) -> str:
@@ -60,9 +80,9 @@ def format_program(program: Program) -> str:
 def format_row(program: Program) -> tuple[str, str] | None:
     """The op and args of the trace row that equals the program, or None if no row does."""
     call, *others = program.calls
-    if others or not call.names or call.names != program.outputs:
+    if others or not call.names or call.names != program.outputs or program.later or program.numbers:
         return None
-    if call.uses != tuple(name for name, _ in program.inputs):
+    if call.uses != tuple(name for name, spec in program.inputs if not spec.shares):
         return None
     specs = dict(program.inputs)
 

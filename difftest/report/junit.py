@@ -7,8 +7,7 @@ from xml.etree import ElementTree
 
 from difftest.ci.status import failures
 from difftest.report.speedups import worst_results
-from difftest.results import PASSED, Result
-from difftest.results.outcomes import INTERNAL
+from difftest.results import INTERNAL, PASSED, Result
 from difftest.store import StoredRun
 from difftest.store.export import replace_file
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from difftest.ci.status import compared_nothing, failures
 from difftest.report import wording
 from difftest.report.summary import by_backend
-from difftest.results import VERDICTS
-from difftest.results.outcomes import INTERNAL
+from difftest.results import INTERNAL, VERDICTS
 from difftest.store import StoredRun
 from difftest.store.export import replace_file
 

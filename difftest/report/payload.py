@@ -23,10 +23,20 @@ _LONGEST_TEXT = 40_000
 _LONGEST_SUMMARY = 160
 _DTYPE = re.compile(rf"\b({'|'.join(DTYPES)})\b")
 # What a case's page has no use for, or gets in another way.
-_LEFT_OUT = ("case", "kind", "draw", "worst", "suspect", "device", "dtype", "seed", "threads", "error_profile")
-_FIELDS = [
-    each.name for each in fields(Result) if each.name not in (*_LEFT_OUT, "budget", "floor_us", "eager_floor_us")
-]
+_LEFT_OUT: tuple[str, ...] = (
+    "case",
+    "kind",
+    "draw",
+    "worst",
+    "suspect",
+    "device",
+    "dtype",
+    "seed",
+    "threads",
+    "error_profile",
+)
+_LEFT_OUT += ("budget", "floor_us", "eager_floor_us", "subject", "spread", "exception", "message")
+_FIELDS = [each.name for each in fields(Result) if each.name not in _LEFT_OUT]
 
 
 def packed(content: bytes) -> str:
@@ -82,7 +92,7 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
         elements = next((r.elements for r in results if r and r.elements is not None), None)
         replayed = run.meta["identity"].get("dtype") or "f16"
         dtypes = sorted({replayed if dtype == "f16" else dtype for dtype in _DTYPE.findall(case.program)})
-        about = [case.id, case.name, [ops[op] for op in case.ops], [models[model] for model in case.models]]
+        about = [case.id, case.name, case.mode, [ops[op] for op in case.ops], [models[model] for model in case.models]]
         rows.append([*about, dtypes, _summary(case), elements, cells])
     listed = [
         {"backend": p.backend, "verdict": p.verdict, "title": p.title, "cases": [position[case] for case in p.results]}
@@ -101,6 +111,9 @@ def _rerun(run: StoredRun) -> dict[str, list[str]]:
     options = ["--backends", ",".join(run.backends), "--device", identity["device"]]
     for label, settings in identity.get("options", {}).items():
         options += [word for key, value in settings.items() for word in ("--option", f"{label}.{key}={value}")]
+    options += [word for path in identity.get("setup", ()) for word in ("--setup", path)]
+    modes = sorted({case.mode for case in run.cases.values()})
+    options += ["--mode", ",".join(modes)] * (modes != ["eval"])
     for name in ("seed", "dtype", "threads"):
         options += [f"--{name}", str(identity[name])] if identity.get(name) else []
     options += ["--values", ",".join(identity["values"])] * (len(identity["values"]) == 1)

@@ -50,7 +50,7 @@ def problems(run: StoredRun, findings: Sequence[Finding]) -> list[Problem]:
         seen.add(key)
         case, owner = run.cases[result.case], owners.get(key)
         for finding_or_none in owner or [None]:
-            sort = Symptom.of(result.verdict, vars(result)).sort
+            sort = Symptom.of(result).sort
             name = finding_or_none.id if finding_or_none else (*key[1:], result.known or (case.title, sort))
             if name not in found:
                 title = " → ".join(finding_or_none.ops) if finding_or_none else case.title

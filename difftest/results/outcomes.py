@@ -1,88 +1,55 @@
-"""What workers and the coordinator tell each other. Nothing here needs torch."""
+"""A result while it is being made: one backend on one draw."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, fields
 
-# Where a draw's values come from: a profile and the draw's number in it, or a file of tensors.
-Source = tuple[str, int] | Path
+from difftest.results.records import Result
+from difftest.results.verdicts import INTERNAL
 
-
-@dataclass
-class Footprint:
-    """What a worker's backend has used."""
-
-    used: dict[str, bool] = field(default_factory=dict)
-    """Names for `stamp`, and whether each existed."""
-    doubt: str | None = None
-    """Why the backend may depend on more than that."""
+_STORED = tuple(each.name for each in fields(Result))
 
 
-@dataclass
-class Hello:
-    """A worker's first answer."""
+@dataclass(slots=True)
+class Outcome(Result):
+    """Whoever learns one of a result's fields sets it. The fields that are added here are never stored with it."""
 
-    device: str = "cpu"
-    hardware: str = ""
-    versions: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None
-    """Why the backend cannot run."""
-    not_installed: bool = False
-    footprint: Footprint | None = None
-
-
-@dataclass
-class Plan:
-    """How a case will run."""
-
-    draws: dict[str, int] = field(default_factory=dict)
-    """How many each profile has."""
-    memory: int = 0
-    facts: dict[str, Any] = field(default_factory=dict)
-    """Fields for each of the case's results."""
-    refusal: str | None = None
-
-
-@dataclass
-class Outcome:
-    """One backend on one draw."""
-
-    verdict: str
-    fields: dict[str, Any] = field(default_factory=dict)
-    """Other fields of the result."""
+    case: str = field(default="", kw_only=True)
+    backend: str = field(default="", kw_only=True)
+    values: str = field(default="", kw_only=True)
     code: str = ""
+    """What the backend generated, or the traceback of a fault of difftest."""
     fatal: bool = False
     """The backend cannot go on to the case's other draws."""
+    recurred: bool = False
+    """It is a crash that a new process had too."""
     weaknesses: frozenset[str] = frozenset()
 
+    def result(self) -> Result:
+        return Result(*(getattr(self, name) for name in _STORED))
 
-def failure(verdict: str, reason: str, *, fatal: bool = True, **fields: Any) -> Outcome:
-    return Outcome(verdict, {"reason": reason, **fields}, fatal=fatal)
+
+def skipped(reason: str, *, transient: bool = False) -> Outcome:
+    return Outcome("skipped", reason, fatal=True, transient=transient)
 
 
 class WorkerLost(Exception):
-    """The worker's process is gone. `verdict` is `crash` or `timeout`."""
+    """The worker's process is gone. Its outcome is a crash or a timeout."""
 
-    def __init__(self, verdict: str, reason: str) -> None:
-        super().__init__(reason)
-        self.verdict = verdict
-
-
-# Ends the account of a process that was killed from outside.
-OUT_OF_MEMORY = " (out of memory, most likely)"
-# The kind of a result that an `InternalFault` cost.
-INTERNAL = "fault of difftest"
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.reason)
+        self.outcome = outcome
 
 
 class InternalFault(Exception):
     """difftest's own code raised. The message is the traceback."""
 
+    @property
+    def last_line(self) -> str:
+        return str(self).strip().splitlines()[-1]
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome("skipped", f"{INTERNAL}: {self.last_line}", INTERNAL, code=str(self), fatal=True)
+
 
 class Poisoned(Exception):
     """The device can run nothing more in this process."""
-
-
-# What a worker says it is doing. Only the backend's phases count against --timeout.
-BACKEND_PHASES = ("compiling", "running", "being timed")
-OWN_PHASE = "being checked"

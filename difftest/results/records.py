@@ -1,14 +1,48 @@
 """What is stored about a case and about a result. Later releases may add fields, with defaults, and remove none."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Literal, TypedDict
 
-# From the best to the worst.
-VERDICTS = ("match", "skipped", "unsupported", "imprecise", "error", "timeout", "crash", "mismatch")
-# The verdicts for which a result was held against the reference.
-COMPARED = ("match", "imprecise", "mismatch")
-PASSED = ("match", "imprecise")
-FINDINGS = ("mismatch", "crash", "timeout", "error")
+from difftest.program import Mode
+from difftest.results.verdicts import Kind, Phase, Verdict
+
+
+class Subject(TypedDict):
+    """One of a case's tensors: an output by its position, or an input or its gradient by the input's."""
+
+    role: Literal["output", "input", "gradient"]
+    position: int
+
+
+class Worst(TypedDict):
+    tensor: str
+    index: list[int]
+    value: str
+
+
+class Spread(TypedDict):
+    """How many of a tensor's elements are wrong, and whether they are its last ones or those of each row."""
+
+    wrong: int
+    total: int
+    tail: bool
+
+
+class WrongElement(TypedDict):
+    index: list[int]
+    got: str
+    eager: str | None
+    reference: str
+    ulp: str
+
+
+class ErrorProfile(TypedDict):
+    tensor: str
+    shape: list[int]
+    allowed: list[int]
+    wrong: list[int]
+    map: list[list[int]]
+    worst: list[WrongElement]
 
 
 @dataclass
@@ -23,20 +57,22 @@ class CaseRecord:
     models: dict[str, int] = field(default_factory=dict)
     aliases: list[str] = field(default_factory=list)
     synthetic: bool = False
+    mode: Mode = "eval"
 
     @property
     def title(self) -> str:
-        return self.op or self.name or " → ".join(self.ops)
+        return (self.op or self.name or " → ".join(self.ops)) + (" (train)" if self.mode == "train" else "")
 
 
 class _Slotted:
     """`vars` gives a copy of the fields. A dictionary for each of a dataset's results would take some 100 MB."""
 
     __slots__: tuple[str, ...] = ()
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        return {name: getattr(self, name) for name in self.__slots__}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
 
 @dataclass(slots=True)
@@ -46,11 +82,11 @@ class Result(_Slotted):
     case: str
     backend: str
     values: str
-    verdict: str
+    verdict: Verdict
     reason: str | None = None
-    kind: str | None = None
+    kind: Kind | None = None
     draw: str | None = None
-    worst: dict[str, Any] | None = None
+    worst: Worst | None = None
     flaky: bool = False
     weak: str | None = None
     suspect: str | None = None
@@ -80,7 +116,18 @@ class Result(_Slotted):
     overhead_only: bool = False
     gb_per_s: float | None = None
     cached: bool = False
-    error_profile: dict[str, Any] | None = None
+    error_profile: ErrorProfile | None = None
+    mode: Mode = "eval"
+    calls: int | None = None
+    call: int | None = None
+    subject: Subject | None = None
+    spread: Spread | None = None
+    phase: Phase | None = None
+    exception: str | None = None
+    message: str | None = None
+    signal: str | None = None
+    timeout_s: float | None = None
+    transient: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:

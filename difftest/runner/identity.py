@@ -2,25 +2,32 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from difftest.cache.fingerprints import build
 from difftest.program import format_program
 from difftest.results import CaseRecord
-from difftest.results.outcomes import Hello
+from difftest.results.hello import Hello
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case
+
+
+def file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]
 
 
 def identity(
     settings: Settings, specs: Sequence[BackendSpec], hellos: Mapping[str, Hello], cases: Sequence[Case]
 ) -> dict[str, Any]:
     selection = hashlib.sha256(" ".join(sorted(case.id for case in cases)).encode()).hexdigest()[:10]
+    setup = {path: file_digest(path) for spec in specs for path in spec.setup}
     return {
         "difftest build": build(),
         "backends": list(hellos),
         "versions": {label: hello.versions for label, hello in hellos.items()},
         "options": {spec.label: dict(spec.options) for spec in specs if spec.options},
+        **({"setup": setup} if setup else {}),
         "device": hellos[EAGER].device,
         "hardware": hellos[EAGER].hardware,
         "numerics": hellos[EAGER].settings,
@@ -38,5 +45,14 @@ def record(case: Case) -> CaseRecord:
     ops = list(dict.fromkeys(call.op for call in case.program.calls))
     text = format_program(case.program)
     return CaseRecord(
-        case.id, text, ops, case.program.name, case.op, case.args, case.models, case.aliases, case.synthetic
+        case.id,
+        text,
+        ops,
+        case.program.name,
+        case.op,
+        case.args,
+        case.models,
+        case.aliases,
+        case.synthetic,
+        case.program.mode,
     )

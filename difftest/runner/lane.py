@@ -4,41 +4,32 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from difftest.processes.workers import Worker
-from difftest.program import Program, parse_program
-from difftest.results import COMPARED, Result
-from difftest.results.combining import against_floor, combined, is_lasting, may_have_corrupted, weakness
-from difftest.results.outcomes import INTERNAL, Footprint, InternalFault, Outcome, Plan, Source, WorkerLost, failure
-from difftest.runner.draws import Draws, answer, internal
-from difftest.runner.limits import Memory, Quiet
+from difftest.program import Program
+from difftest.results import COMPARED, INTERNAL, Result
+from difftest.results.combining import combined, is_lasting, may_have_corrupted, weakness
+from difftest.results.hello import Footprint
+from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, skipped
+from difftest.results.times import Times
+from difftest.runner.draws import Crew, Draws, answer
+from difftest.runner.limits import Memory
 from difftest.settings import EAGER, Settings
+from difftest.worker.plan import Plan, Source
+from difftest.worker.requests import TRIVIAL, Compile, MakePlan, Release, Time, Used
 
 Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
 # Told when a case has ended: what each backend newly used, and the backends whose results another run would repeat.
 Witness = Callable[[str, Program, Mapping[str, Footprint], Collection[str]], None]
 
-_TRIVIAL = parse_program("x = T([64], f32)\nr = aten.add.Tensor(x, x)\nreturn r")
 
-
-@dataclass
-class Lane:
-    workers: dict[str, Worker]
-    """By label, eager first."""
+@dataclass(kw_only=True)
+class Lane(Crew):
     settings: Settings
     device: str
-    draw_file: Path
-    quiet: Quiet
     memory: Memory
     witness: Witness | None = None
-    floors: dict[str, dict[str, float]] = field(default_factory=dict)
+    floors: dict[str, Times] = field(default_factory=dict)
     """Each backend's timing of a trivial op. Only eager's side, if it cannot run that op."""
-
-    def call(self, label: str, method: str, *args: Any) -> Any:
-        with self.quiet.working():
-            return self.workers[label].call(method, *args)
 
     def run(self, case: str, program: Program, done: Collection[tuple[str, str, str]], sink: Sink) -> None:
         """Give the sink each result of the case that is not `done`, a profile at a time."""
@@ -54,21 +45,20 @@ class Lane:
     def _find_floor(self, label: str) -> None:
         """Between cases, since a worker holds one compiled program at a time."""
         if label not in self.floors:
-            timed = answer(lambda: self.call(label, "ready", _TRIVIAL))
-            if timed.verdict == "match":
+            timed: Times | Outcome | None = answer(lambda: self.call(label, Compile(TRIVIAL)))
+            if timed is None:
                 with self.quiet.timing():
-                    timed = answer(lambda: self.workers[label].call("time", _TRIVIAL, True))
-            if timed.verdict == "match" or label == EAGER:
-                self.floors[label] = timed.fields if timed.verdict == "match" else {}
-            else:
+                    timed = answer(lambda: self.workers[label].call(Time(TRIVIAL, against_eager=True)))
+            if not isinstance(timed, Times) and label != EAGER:
                 self._find_floor(EAGER)
-                self.floors[label] = {key: us for key, us in self.floors[EAGER].items() if key == "eager_time_us"}
+                timed = Times(eager=self.floors[EAGER].eager)
+            self.floors[label] = timed if isinstance(timed, Times) else Times()
 
 
 def _cites_others(found: Mapping[str, Outcome], wanted: Collection[str]) -> bool:
     """Whether a reason depends on what the backends that were not asked would have given."""
     eager_is_wrong = EAGER in wanted and EAGER in found and found[EAGER].verdict == "mismatch"
-    return eager_is_wrong or any(outcome.fields.get("suspect") for outcome in found.values())
+    return eager_is_wrong or any(outcome.suspect for outcome in found.values())
 
 
 class _CaseRun:
@@ -78,7 +68,7 @@ class _CaseRun:
         self._lane, self._case, self._program, self._done, self._sink = lane, case, program, done, sink
         self._draws = Draws(lane, program)
         self._ended = self._draws.ended
-        self._speed: dict[str, dict[str, Any]] = {}
+        self._speed: dict[str, Times | None] = {}
         self._plan = Plan()
         self._asked = {EAGER}
         self._doubtful: set[str] = set()
@@ -88,19 +78,17 @@ class _CaseRun:
     def run(self) -> None:
         lane = self._lane
         try:
-            self._plan = lane.call(EAGER, "plan", self._program)
+            self._plan = lane.call(EAGER, MakePlan(self._program, resized=bool(lane.dynamic)))
         except InternalFault as fault:
-            self._end_all(internal(fault))
+            self._end_all(fault.outcome)
         except WorkerLost as lost:
-            self._end_all(failure("skipped", f"torch cannot work out the program's shapes: {lost}"))
+            self._end_all(skipped(f"torch cannot work out the program's shapes: {lost}", transient=True))
         if self._plan.refusal:
-            self._end_all(failure("skipped", self._plan.refusal))
+            self._end_all(skipped(self._plan.refusal))
         elif self._plan.memory > lane.memory.capacity:
             need, room = (amount / 2**30 for amount in (self._plan.memory, lane.memory.capacity))
-            size = f"{self._plan.facts['elements']:,} elements"
-            self._end_all(
-                failure("skipped", f"too large: {size} need about {need:,.1f} GiB to check, and {room:,.1f} are free")
-            )
+            size = f"{self._plan.elements:,} elements need about {need:,.1f} GiB to check"
+            self._end_all(skipped(f"too large: {size}, and {room:,.1f} are free", transient=True))
         with lane.memory.reserve(0 if self._ended else self._plan.memory):
             for profile in lane.settings.values:
                 wanted = [label for label in lane.workers if (self._case, label, profile) not in self._done]
@@ -110,7 +98,7 @@ class _CaseRun:
                 self._testify(lane.witness)
             for label in self._speed if lane.device == "cuda" or lane.settings.full_size else ():
                 with contextlib.suppress(WorkerLost):
-                    lane.call(label, "release")
+                    lane.call(label, Release())
         for label in self._tainted:
             lane.workers[label].stop()
 
@@ -122,7 +110,7 @@ class _CaseRun:
         # Another backend's lost worker would be started just to be asked.
         for label in self._asked - (self._doubtful - {EAGER}):
             try:
-                footprints[label], ran_it = lane.call(label, "footprint", self._program)
+                footprints[label], ran_it = lane.call(label, Used(self._program))
             except (WorkerLost, InternalFault):
                 self._doubtful |= set(lane.workers) if label == EAGER else {label}
             else:
@@ -133,7 +121,7 @@ class _CaseRun:
     def _doubt(self, label: str, outcome: Outcome) -> None:
         """Every result rests on eager's worker, though a crash of eager's that recurs costs the others nothing."""
         if not is_lasting(outcome):
-            is_own = label != EAGER or (outcome.verdict == "crash" and outcome.fields.get("flaky") is False)
+            is_own = label != EAGER or outcome.recurred
             self._doubtful |= {label} if is_own else set(self._lane.workers)
 
     def _draw(self, source: Source, wanted: list[str]) -> dict[str, Outcome] | Outcome:
@@ -173,7 +161,7 @@ class _CaseRun:
                         self._ended[label] = outcome
                     else:
                         seen[label].append(outcome)
-            elif found.fields.get("kind") == INTERNAL:
+            elif found.kind == INTERNAL:
                 self._end_all(found)
             else:
                 refusals.append(found)
@@ -184,31 +172,39 @@ class _CaseRun:
         self._time(outcomes, eager_works)
         for label, outcome in (*self._ended.items(), *outcomes.items()):
             self._doubt(label, outcome)
-        settings, weak = lane.settings, weakness(seen[EAGER])
-        common = {"device": lane.device, "dtype": settings.dtype, "seed": settings.seed, "threads": settings.threads}
-        results = []
-        for label, outcome in outcomes.items():
-            fields: dict[str, Any] = common | self._plan.facts | outcome.fields
-            if outcome.verdict in COMPARED:
-                fields |= {"weak": weak, **self._speed.get(label, {})}
-            results.append(Result(self._case, label, profile, outcome.verdict, **fields))
+        weak = weakness(seen[EAGER])
+        results = [self._result(label, profile, outcome, weak) for label, outcome in outcomes.items()]
         with lane.quiet.working():
             self._sink(results, {(self._case, label): o.code for label, o in outcomes.items() if o.code})
 
+    def _result(self, label: str, profile: str, outcome: Outcome, weak: str | None) -> Result:
+        """With the fields that only the coordinator knows."""
+        lane, plan, result = self._lane, self._plan, outcome.result()
+        result.case, result.backend, result.values, result.mode = self._case, label, profile, self._program.mode
+        result.device, result.dtype = lane.device, lane.settings.dtype
+        result.seed, result.threads = lane.settings.seed, lane.settings.threads
+        result.ran_as = result.ran_as or plan.ran_as
+        result.scaled, result.elements, result.budget = plan.scaled, plan.elements, plan.budget
+        if result.verdict in COMPARED:
+            result.weak = weak
+            if (times := self._speed.get(label)) is not None:
+                times.fill(result, lane.floors[label])
+        return result
+
     def _time(self, outcomes: dict[str, Outcome], eager_works: bool) -> None:
         labels = [label for label, o in outcomes.items() if o.verdict in COMPARED and label not in self._speed]
-        self._speed |= {label: {} for label in labels}
+        self._speed |= dict.fromkeys(labels)
         if not labels or not self._lane.settings.timing:
             return
         with self._lane.quiet.timing():
             for label in labels:
-                time = functools.partial(self._lane.workers[label].call, "time", self._program)
-                timed = answer(functools.partial(time, eager_works))
-                if timed.verdict != "match":
+                call = self._lane.workers[label].call
+                timed = answer(functools.partial(call, Time(self._program, eager_works)))
+                if isinstance(timed, Outcome):
                     self._doubtful.add(label)
-                if timed.verdict == "crash" and eager_works and label != EAGER:
-                    timed = answer(functools.partial(time, False))  # eager ran in that process too
-                if timed.verdict == "match":
-                    self._speed[label] = against_floor(timed.fields, self._lane.floors[label])
+                    if timed.verdict == "crash" and eager_works and label != EAGER:  # eager ran in that process too
+                        timed = answer(functools.partial(call, Time(self._program, against_eager=False)))
+                if isinstance(timed, Times):
+                    self._speed[label] = timed
                 elif outcomes[label].verdict != "mismatch":
                     outcomes[label] = timed

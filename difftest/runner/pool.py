@@ -14,13 +14,16 @@ from typing import Self
 from difftest.cache.folder import kernels_bound
 from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
-from difftest.processes.workers import LocalWorker, Nursery, ProcessWorker, Stopped, Worker
+from difftest.processes.nursery import Nursery, Stopped
+from difftest.processes.workers import LocalWorker, ProcessWorker, Worker
 from difftest.program import Program
-from difftest.results.outcomes import Hello, InternalFault, WorkerLost
+from difftest.results.hello import Hello
+from difftest.results.outcomes import InternalFault, WorkerLost
 from difftest.runner.gpus import VISIBLE, GpuMemory, visible_gpus
 from difftest.runner.lane import Lane, Sink, Witness
 from difftest.runner.limits import Memory, Quiet, available_memory
 from difftest.settings import EAGER, BackendSpec, Settings
+from difftest.worker.requests import DeviceMemory, Validate
 
 _WORKER_BYTES = 2**29
 # Starting a lane costs about as much as this many cases.
@@ -171,7 +174,7 @@ class Pool:
     def _site(self, workers: dict[str, Worker], gpu: str | None) -> _Site:
         if self.hellos[EAGER].device != "cuda":
             return _Site(workers, gpu, self._memory)
-        _, total = workers[EAGER].call("invoke", "torch.cuda", "mem_get_info")
+        total = workers[EAGER].call(DeviceMemory())
         return _Site(workers, gpu, GpuMemory(total, self._memory))
 
     def spread(self) -> list[str]:
@@ -211,7 +214,7 @@ class Pool:
         self._require(EAGER, greet(self._first[EAGER]))
         found: list[str | None] = []
         for start in range(0, len(programs), 2000):
-            found += self._first[EAGER].call("problems", programs[start : start + 2000])
+            found += self._first[EAGER].call(Validate(programs[start : start + 2000]))
         return found
 
     def most_jobs(self, cores: int) -> int:
@@ -232,10 +235,13 @@ class Pool:
             site = self._sites[count % len(self._sites)]
             workers = site.workers if count < len(self._sites) else self._more_workers(site.gpu)
             draw_file = self.nursery.scratch / f"lane-{count}.pt"
+            dynamic = [
+                name for name, hello in self.hellos.items() if "dynamic" in hello.features and self.settings.resize
+            ]
+            crew = (workers, site.quiet, draw_file, dynamic)
+            device = self.hellos[EAGER].device
             self._lanes.append(
-                Lane(
-                    workers, self.settings, self.hellos[EAGER].device, draw_file, site.quiet, site.memory, self.witness
-                )
+                Lane(*crew, settings=self.settings, device=device, memory=site.memory, witness=self.witness)
             )
         return self._lanes[number]
 

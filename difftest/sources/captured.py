@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from difftest.program import ParseError, Program, format_program
-from difftest.program.parse import FORMAT_VERSION
 from difftest.sources.cases import Case
 from difftest.sources.entries import Chain, Entry, Unreadable
 
@@ -27,7 +26,7 @@ def format_rows(cases: Iterable[Case], notes: Iterable[str] = ()) -> str:
 
 
 def format_chains(cases: Iterable[Case]) -> str:
-    parts = [f"Format: {FORMAT_VERSION}\n{STAMP}\n"]
+    parts = [f"Format: 1\n{STAMP}\n"]
     for case in cases:
         header, body = format_program(case.program).split("\n", 1)
         parts.append(f"{header}\n# calls: {json.dumps(case.models)}\n{body}")

@@ -1,24 +1,17 @@
-"""From a live ATen call to the program of that one call."""
+"""Live tensors and ATen calls, in the notation of programs."""
 
 import functools
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from difftest.aten import SHORT_NAMES, bind
+from difftest.aten import SHORT_NAMES, bind, traits
 from difftest.program import Call, Program, Ref, Symbol, TensorSpec
 from difftest.program.literals import CONSTANTS
 from difftest.program.model import dense_strides
-
-# Integer arguments are indices, sizes, divisors or exponents unless the operator is known to take any value.
-ANY_INTEGER = re.compile(
-    r"(add|sub|rsub|mul|neg|abs|sign|sgn|eq|ne|lt|le|gt|ge|maximum|minimum|clamp.*|bitwise_(and|or|xor|not)|logical_.*"
-    r"|sum|prod|cumsum|a?max|a?min|argmax|argmin|any|all|sort|topk|cat|stack|clone|flip|roll|tri[lu]|b?mm|where)_?"
-)
 
 
 class Inexpressible(Exception):
@@ -50,9 +43,8 @@ def row_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     """The call as a trace row, and the tensor behind each of its inputs."""
     inputs: list[tuple[str, TensorSpec]] = []
     tensors: list[Tensor] = []
-    convert = functools.partial(_convert, inputs, tensors)
-    call = Call(str(op), convert(args), tuple((key, convert(value)) for key, value in kwargs.items()), "r")
-    if "as_strided" in op.name():
+    call = call_of(op, args, kwargs, functools.partial(_hoisted, inputs, tensors))
+    if op in traits.ADDRESSES_BY_STRIDES:
         given = bind(op, args, kwargs)
         offset = inputs[0][1].offset if given["storage_offset"] is None else given["storage_offset"]
         if TensorSpec(tuple(given["size"]), "f32", tuple(given["stride"]), offset).span > inputs[0][1].span:
@@ -60,16 +52,25 @@ def row_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     return Program(tuple(inputs), (call,), ("r",)), tensors
 
 
-def _convert(inputs: list[tuple[str, TensorSpec]], tensors: list[Tensor], value: Any) -> Any:
+def _hoisted(inputs: list[tuple[str, TensorSpec]], tensors: list[Tensor], tensor: Tensor) -> Ref:
+    inputs.append((f"x{len(inputs)}", spec_of(tensor)))
+    tensors.append(tensor)
+    return Ref(inputs[-1][0])
+
+
+def call_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], name: Callable[[Any], Ref]) -> Call:
+    """`name` stands for each tensor among the arguments, or for each node of a graph."""
+    return Call(str(op), _value(args, name), tuple((key, _value(value, name)) for key, value in kwargs.items()), "r")
+
+
+def _value(value: Any, name: Callable[[Any], Ref]) -> Any:
     """Not a closure: one that called itself would keep the tensors alive until the next collection."""
     if value is None or type(value) in (bool, int, float, complex, str):
         return value
     if isinstance(value, list | tuple):
-        return tuple([_convert(inputs, tensors, item) for item in value])
-    if isinstance(value, Tensor):
-        inputs.append((f"x{len(inputs)}", spec_of(value)))
-        tensors.append(value)
-        return Ref(inputs[-1][0])
+        return tuple([_value(item, name) for item in value])
+    if isinstance(value, Tensor | fx.Node):
+        return name(value)
     if isinstance(value, torch.device):
         return value.type
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):

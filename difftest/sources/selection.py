@@ -3,8 +3,10 @@
 import difflib
 import fnmatch
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from difftest.errors import UsageError
+from difftest.program import Mode, case_id
 from difftest.sources.cases import Case
 from difftest.sources.loading import collection_paused
 from difftest.sources.variety import most_varied_first
@@ -20,6 +22,7 @@ def select(
     ids: Sequence[str] = (),
     limit: int | None = None,
     seed: int = 0,
+    modes: Sequence[Mode] = ("eval",),
 ) -> list[Case]:
     """The cases that pass every filter, most varied first. A smaller limit gives a prefix of a larger one's result."""
     if limit is not None and limit < 1:
@@ -32,14 +35,16 @@ def select(
         names = _matching("--model", models, {name for case in everything for name in case.models}, _model_spellings)
         chosen = [case for case in chosen if not names.isdisjoint(case.models)]
     if ids:
-        wanted = {found for text in ids for found in _identified(text, everything)}
-        chosen = [case for case in chosen if case.id in wanted]
+        # An id may be that of the program as recorded, or of the case in one of its modes.
+        known = {case.id: case for case in (*everything, *in_modes(everything, modes))}
+        wanted = {found for text in ids for found in _identified(text, list(known.values()))}
+        chosen = [case for case in (*chosen, *in_modes(chosen, modes)) if case.id in wanted]
     if everything and not chosen:
         given = {"--op": ops, "--model": models, "--case": ids}
         filters = " ".join(f"{flag} {text}" for flag, texts in given.items() for text in texts)
         raise UsageError(f"each filter matches some case, but no case passes them all: {filters}")
     with collection_paused():
-        return most_varied_first(chosen, seed)[:limit]
+        return in_modes(most_varied_first(list({case.id: case for case in chosen}.values()), seed)[:limit], modes)
 
 
 def op_spellings(op: str) -> list[str]:
@@ -96,3 +101,14 @@ def _identified(text: str, cases: Sequence[Case]) -> list[str]:
         return found
     hint = _hint(text.lower(), {name: [name.lower()] for name, _ in named}) if named else ""
     raise UsageError(f"--case {text!r} is neither a case's id nor a program's name in these traces{hint}")
+
+
+def in_modes(cases: Iterable[Case], modes: Sequence[Mode]) -> list[Case]:
+    """A case for each mode. A program that says `Mode: train` has only that one."""
+    found: dict[str, Case] = {}
+    for case in cases:
+        for mode in modes if case.program.mode == "eval" else [case.program.mode]:
+            program = case.program if mode == case.program.mode else replace(case.program, mode=mode)
+            each = case if program is case.program else replace(case, id=case_id(program), program=program)
+            found.setdefault(each.id, each)
+    return list(found.values())

@@ -18,8 +18,9 @@ from difftest.store.changes import Comparison
 from difftest.store.compact import Listings, parse_results
 from difftest.store.export import RESULTS_FILE, result_line, write_results
 from difftest.store.locks import locked
+from difftest.store.migrations import from_format_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DATABASE_FILE = "run.sqlite"
 # In the meta of a folder that `difftest report` made, until a run is resumed there.
 _COPY = "copy"
@@ -90,6 +91,8 @@ def _read(connection: sqlite3.Connection) -> StoredRun:
     meta = {key: json.loads(value) for key, value in connection.execute("SELECT key, value FROM meta")}
     cases = [CaseRecord(**json.loads(row)) for (row,) in connection.execute("SELECT record FROM cases ORDER BY rowid")]
     results = parse_results(row for (row,) in connection.execute("SELECT record FROM results ORDER BY rowid"))
+    for result in results if connection.execute("PRAGMA user_version").fetchone() == (1,) else ():
+        from_format_1(result)
     code = Listings(connection.execute("SELECT case_id, backend, deflated FROM code"))
     return StoredRun(meta, {case.id: case for case in cases}, results, code)
 

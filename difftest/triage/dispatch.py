@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from difftest.backend.investigation import Blame
 from difftest.results.combining import may_have_corrupted
 from difftest.runner.lane import Lane
 from difftest.runner.pool import Pool
@@ -79,7 +78,7 @@ class Triage:
                 for peer in self._peers(found.failure)
                 if peer.reproduced
                 and finding.reproduced
-                and self._causes[peer.id].is_same(Blame(**peer.blame), found.cause, found.blame, peer.verdict)
+                and self._causes[peer.id].is_same(peer.blame, found.cause, found.blame, peer.verdict)
             )
             home = next(same, finding)
             if home is finding:
@@ -97,7 +96,7 @@ class Triage:
         def work(lane: Lane) -> None:
             while (failure := self._take()) is not None:
                 label = failure.result.backend
-                probe = Probe(lane, label)
+                probe = Probe(lane, label, pool.hellos[label].features)
                 found = study(failure, probe, budget)
                 finding = finding_of(found, pool.hellos[EAGER].versions | pool.hellos[label].versions)
                 if self._file(found, finding) is finding:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from difftest import __version__
+from difftest.results import Result
 from difftest.triage.findings import SCRIPT, Finding
 
 
@@ -46,7 +47,7 @@ _FORMS = {
 }
 _LONGEST_SCRIPT = 20_000
 _ANSWERS = {True: "fails", False: "right", None: "does not decide"}
-_FIGURES = {"ref_max_ulp": "against f64, in ULP", "max_abs": "against eager", "max_rel": "against eager, relative"}
+_FIGURES = ("against f64, in ULP", "against eager", "against eager, relative")
 
 
 def _text(words: str) -> str:
@@ -79,19 +80,21 @@ def _system(finding: Finding, machine: Mapping[str, Any]) -> list[list[str]]:
         "Architecture": platform.machine(),
         **machine,
     }
-    if finding.blame["project"] == "onnxruntime":
+    if finding.blame.project == "onnxruntime":
         facts |= {"API": "Python", "Execution Provider": "CUDA" if machine["Device"] == "cuda" else "Default CPU"}
-    if finding.blame["project"] == "pytorch-compile" and machine["Device"] == "cpu":
+    if finding.blame.project == "pytorch-compile" and machine["Device"] == "cpu":
         facts["C++ compiler"] = _compiler()
     return [[name, str(value)] for name, value in facts.items()]
 
 
-def _errors(fields: Mapping[str, Any], eager: Mapping[str, Any]) -> list[list[str]]:
+def _errors(result: Result, eager: Result | None) -> list[list[str]]:
     def figure(value: float | None) -> str:
         return "-" if value is None else f"{value:.3g}"
 
-    rows = [[name, figure(fields.get(key)), figure(eager.get(key))] for key, name in _FIGURES.items()]
-    return rows if fields.get("worst") else []
+    def column(each: Result | None) -> list[str]:
+        return list(map(figure, (each.ref_max_ulp, each.max_abs, each.max_rel) if each else [None] * len(_FIGURES)))
+
+    return list(map(list, zip(_FIGURES, column(result), column(eager), strict=True))) if result.worst else []
 
 
 def draft(
@@ -99,12 +102,12 @@ def draft(
     program: str,
     script: str | None,
     files: Sequence[str],
-    fields: Mapping[str, Any],
-    eager: Mapping[str, Any],
+    result: Result,
+    eager: Result | None,
     machine: Mapping[str, Any],
 ) -> str:
-    """`fields` and `eager` are the results of the backend and of eager on the reduced program."""
-    form, reproducer = _FORMS[finding.blame["project"]], finding.reproducer
+    """`result` and `eager` are the results of the backend and of eager on the reduced program."""
+    form, reproducer = _FORMS[finding.blame.project], finding.reproducer
     notes = [
         f"A draft by difftest {__version__}. Check it, and search for duplicates, before you file it at {form.where}."
     ]
@@ -114,8 +117,8 @@ def draft(
     parts = [f"<!-- {' '.join(notes)} -->", f"# {form.tag}{_text(finding.title)}", f"### {form.description}"]
     parts.append(f"With {_text(finding.backend)}: {_text(finding.reason)}." + " It is flaky." * finding.flaky)
     parts += ["\n".join(f"- {_text(need[0].upper() + need[1:])}." for need in finding.needs)] * bool(finding.needs)
-    parts.append(f"Stage: **{_text(finding.blame['stage'])}**: {_text(finding.blame['detail'])}.")
-    if rows := _errors(fields, eager):
+    parts.append(f"Stage: **{_text(finding.blame.stage)}**: {_text(finding.blame.detail)}.")
+    if rows := _errors(result, eager):
         parts.append(_table(["Largest error", "This backend", "Eager"], rows))
     if finding.models:
         more = f" and {len(finding.models) - 5} more" if len(finding.models) > 5 else ""
@@ -127,10 +130,7 @@ def draft(
         parts.append(_fenced(script, "python") if len(script) <= _LONGEST_SCRIPT else f"See the attached `{SCRIPT}`.")
         parts += [f"### {form.logs}", _fenced(reproducer["output"])]
     if finding.experiments:
-        rows = [
-            [e["name"], _ANSWERS[e["fails"]] + f" ({e['result'][:200]})" * (e["fails"] is None)]
-            for e in finding.experiments
-        ]
+        rows = [[e.name, _ANSWERS[e.fails] + f" ({e.result[:200]})" * (e.fails is None)] for e in finding.experiments]
         parts += ["### Ablation", _table(["Experiment", "Result"], rows)]
     parts += [f"### {form.system}", _table(["", ""], _system(finding, machine))]
     return "\n\n".join(parts) + "\n"

@@ -82,6 +82,14 @@ def traits(program: Program) -> set[str]:
             found.update(value_traits(torch.tensor(spec.values, dtype=torch.float64), TORCH_DTYPES[spec.dtype]))
         if not spec.numel:
             found.add("an empty input")
+    roles = {
+        "training": program.mode == "train",
+        "later calls": program.later,
+        "numbers as arguments": program.numbers,
+        "a constant": any(spec.constant for _, spec in program.inputs),
+        "shared memory": any(spec.shares for _, spec in program.inputs),
+    }
+    found |= {role for role, present in roles.items() if present}
     for call in program.calls:
         for name, parameter in parameters(resolve(call.op)).items():
             value = getattr(recorded(call), name)

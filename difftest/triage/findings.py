@@ -5,10 +5,11 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from difftest.errors import UsageError
-from difftest.results import FINDINGS
+from difftest.results import FINDINGS, Verdict
+from difftest.results.blame import Blame, Experiment
 from difftest.store.export import replace_file
 
 FORMAT_VERSION = 1
@@ -16,30 +17,45 @@ FOLDER = "findings"
 RECORD, PROGRAM, SCRIPT, DRAFT = "finding.json", "reduced.prog", "repro.py", "issue.md"
 
 
+class Reduction(TypedDict, total=False):
+    finished: bool
+    calls: list[int]
+    elements: list[int]
+    """Each before and after."""
+    compilations: int
+    fault: str | None
+
+
+class Confirmation(TypedDict, total=False):
+    """The status and output of running the reproducer, or the problem that left none."""
+
+    confirmed: bool
+    status: int | None
+    output: str
+    problem: str
+
+
 @dataclass
 class Finding:
     id: str
     backend: str
-    verdict: str
+    verdict: Verdict
     title: str
     reason: str
     """Of the reduced program's result."""
-    blame: dict[str, Any]
-    """`stage`, `detail`, `project` and `culprit`."""
+    blame: Blame
     cases: list[str] = field(default_factory=list)
     """The first is the one that was reduced."""
     models: list[str] = field(default_factory=list)
     ops: list[str] = field(default_factory=list)
     """The reduced program's calls."""
     needs: list[str] = field(default_factory=list)
-    experiments: list[dict[str, Any]] = field(default_factory=list)
-    """Each has a `name`, whether it `fails` (null if it does not decide), and its `result`."""
+    experiments: list[Experiment] = field(default_factory=list)
     reproduced: bool = True
     flaky: bool = False
     known: str | None = None
-    reduction: dict[str, Any] = field(default_factory=dict)
-    reproducer: dict[str, Any] = field(default_factory=dict)
-    """`confirmed`, with the `status` and `output` of running it, or the `problem` that left none."""
+    reduction: Reduction = field(default_factory=Reduction)
+    reproducer: Confirmation = field(default_factory=Confirmation)
     versions: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
     cause: dict[str, Any] = field(default_factory=dict)
@@ -82,7 +98,8 @@ def read_findings(run: Path) -> list[Finding]:
             if record["format"] > FORMAT_VERSION:
                 cause = f"has format {record['format']}, and this difftest reads up to {FORMAT_VERSION}: upgrade it"
                 raise UsageError(f"{path} {cause}")
-            record["id"] = path.parent.name
+            record["id"], record["blame"] = path.parent.name, Blame(**record["blame"])
+            record["experiments"] = [Experiment(**each) for each in record.get("experiments", ())]
             found.append(Finding(**{key: record[key] for key in names & record.keys()}))
             if found[-1].verdict not in FINDINGS:
                 raise ValueError(f"{found[-1].verdict!r} is no verdict of a finding")

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 
 from difftest.aten import InvalidCall
 from difftest.aten.tables import base_name
-from difftest.backend.investigation import Blame
 from difftest.inputs import NotRunnable, prepare
 from difftest.program import Program, parse_program
-from difftest.results import FINDINGS, CaseRecord, Result
-from difftest.results.symptoms import STRUCTURAL, Symptom
+from difftest.results import FINDINGS, CaseRecord, Result, Verdict
+from difftest.results.blame import Blame
+from difftest.results.symptoms import Symptom
+from difftest.results.verdicts import STRUCTURAL
 from difftest.store import StoredRun
 from difftest.triage.features import THEME_TRAITS, outline, traits, value_traits
 from difftest.triage.passes import SMALL
@@ -40,7 +41,7 @@ class Failure:
     traits: list[str]
 
     @property
-    def kind(self) -> tuple[str, str, str, str | None]:
+    def kind(self) -> tuple[str, Verdict, str, str | None]:
         return self.result.backend, self.symptom.verdict, self.symptom.sort, self.result.known
 
     @property
@@ -70,13 +71,14 @@ def _failures(run: StoredRun) -> Iterator[Failure]:
         program = parse_program(case.program)
         theme = (result.draw or "ordinary").partition(" in ")[0]
         try:
-            runnable = prepare(program, result.device, result.dtype, None).dense().program
+            prepared = prepare(program, result.device, result.dtype, None).dense()
+            runnable = (prepared.resized if (result.call or 0) > program.times_called else prepared).program
             has = traits(runnable) | set(THEME_TRAITS.get(theme, ()))
         except (InvalidCall, NotRunnable):  # another torch made the run
             runnable, has = program, set()
         ops = sorted({base_name(call.op) for call in runnable.calls})
-        symptom = Symptom.of(result.verdict, vars(result))
-        yield Failure(case, result, program, symptom, pattern(vars(result)), theme, ops, sorted(has))
+        symptom = Symptom.of(result)
+        yield Failure(case, result, program, symptom, pattern(result), theme, ops, sorted(has))
 
 
 @dataclass
@@ -96,7 +98,7 @@ class Cause:
     @classmethod
     def of(cls, reducer: Reducer, finished: bool) -> "Cause":
         reduced, program = reducer.best, reducer.best.program
-        has = traits(program) | {trait for name in reduced.free for trait in value_traits(reduced.values[name])}
+        has = traits(reduced.whole) | {trait for name in reduced.free for trait in value_traits(reduced.values[name])}
         ops = sorted({base_name(call.op) for call in program.calls})
         is_large = finished and any(spec.numel > SMALL for _, spec in program.inputs)
         least = reduced.elements if is_large else 0
@@ -123,7 +125,7 @@ class Cause:
         if self.pattern == UNTOLD:
             self.pattern = failure.pattern
 
-    def is_same(self, blame: Blame, other: "Cause", theirs: Blame, verdict: str) -> bool:
+    def is_same(self, blame: Blame, other: "Cause", theirs: Blame, verdict: Verdict) -> bool:
         """For two reductions of the same backend, verdict and sort."""
         if blame.stage != theirs.stage or not compatible(self.pattern, other.pattern):
             return False

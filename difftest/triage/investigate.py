@@ -5,29 +5,31 @@ import re
 import time
 import traceback
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from difftest.aten import InvalidCall
 from difftest.aten.tables import base_name
-from difftest.backend.investigation import Blame, Notebook
-from difftest.inputs import NotRunnable, draw, draws, prepare
-from difftest.processes.workers import Nursery, Stopped
+from difftest.inputs import NotRunnable, draw_calls, draws, prepare
+from difftest.processes.nursery import Nursery, Stopped
 from difftest.program import format_program
 from difftest.program.literals import MAX_LINE
-from difftest.results.outcomes import Hello, Outcome
+from difftest.program.printing import format_line
+from difftest.results.blame import Blame
+from difftest.results.hello import Hello
+from difftest.results.outcomes import Outcome
 from difftest.results.symptoms import VALUES, Symptom
 from difftest.settings import EAGER
 from difftest.store.export import replace_file
 from difftest.triage import reproducer
 from difftest.triage.draft import draft
-from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, Finding, folder_of
+from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, Finding, Reduction, folder_of
 from difftest.triage.grouping import Cause, Failure
 from difftest.triage.passes import reduce
 from difftest.triage.probe import Probe
 from difftest.triage.reducer import Reducer
 from difftest.triage.specimen import Specimen
+from difftest.worker.experiments import Notebook
 
 _TRIES = 5
 # For a script's imports, and a compiler's first use.
@@ -37,6 +39,7 @@ _SORTS = {
     "mutation": "changes an input",
     "aliasing": "gets aliasing wrong",
     "strides": "gives wrong strides",
+    "absent gradient": "gets wrong which gradients there are",
 }
 _VERDICTS = {"error": "raises", "crash": "crashes", "timeout": "hangs"}
 
@@ -53,28 +56,34 @@ class Study:
     blame: Blame = field(default_factory=Blame)
     notebook: Notebook = field(default_factory=Notebook)
     needs: list[str] = field(default_factory=list)
-    reduction: dict[str, Any] = field(default_factory=dict)
+    reduction: Reduction = field(default_factory=Reduction)
     started: float = 0.0
 
 
-def _as_it_ran(failure: Failure) -> Specimen:
+def _as_it_ran(failure: Failure, is_dynamic: bool) -> list[Specimen]:
+    """The case up to each of its calls, with the one that is known to have failed first."""
     result = failure.result
     prepared = prepare(failure.program, result.device, result.dtype, result.budget)
     found = draws(prepared.program, result.values)
     which = next((which for which in found if str(which) == result.draw), found[0])
-    return Specimen.of(prepared.dense().program, draw(prepared.program, result.seed, which))
+    prepared = prepared.resized if is_dynamic else prepared
+    whole, drawn = prepared.dense().program, draw_calls(prepared.program, result.seed, which)
+    calls = [whole.at(number) for number in range(whole.times_called)]
+    order = sorted(range(len(calls)), key=lambda number: number + 1 != result.call)
+    return [Specimen.of(calls[number], drawn[number], calls[:number]) for number in order]
 
 
 def study(failure: Failure, probe: Probe, budget: float) -> Study:
     started = time.monotonic()
     try:
-        specimen = _as_it_ran(failure)
+        specimens = _as_it_ran(failure, "dynamic" in probe.features)
     except (InvalidCall, NotRunnable) as error:
-        return _not_again(failure, Outcome("skipped", {"reason": str(error)}), started)
-    for attempt in range(_TRIES):
+        return _not_again(failure, Outcome("skipped", str(error)), started)
+    for attempt in range(max(_TRIES, len(specimens))):
+        specimen = specimens[attempt % len(specimens)]
         outcome = probe.run(specimen)
-        if failure.symptom.resembles(Symptom.of(outcome.verdict, outcome.fields)):
-            outcome.fields["flaky"] = bool(attempt or outcome.fields.get("flaky"))
+        if failure.symptom.resembles(Symptom.of(outcome)) and specimen.fails_last(outcome):
+            outcome.flaky |= attempt >= len(specimens)
             break
     else:
         # Code that leaves its buffers gives wrong values in one process and kills another.
@@ -91,7 +100,7 @@ def study(failure: Failure, probe: Probe, budget: float) -> Study:
     best = reducer.best
     found = Study(failure, Cause.of(reducer, finished), reducer.outcome, best, started=started)
     found.cause.sort = failure.symptom.sort
-    found.outcome.fields["flaky"] = outcome.fields.get("flaky")
+    found.outcome.flaky = outcome.flaky
     found.needs = list(dict.fromkeys(reducer.needs.values()))
     found.reduction = {
         "finished": finished,
@@ -101,14 +110,14 @@ def study(failure: Failure, probe: Probe, budget: float) -> Study:
         "fault": fault,
     }
     if probe.focus(best):
-        found.blame, found.notebook = probe.blame(reducer.symptom, reducer.outcome.fields["reason"])
+        found.blame, found.notebook = probe.blame(reducer.outcome)
     return found
 
 
 def _not_again(failure: Failure, outcome: Outcome, started: float) -> Study:
-    now = outcome.verdict + (f" ({outcome.fields['reason']})" if outcome.fields.get("reason") else "")
+    now = outcome.verdict + (f" ({outcome.reason})" if outcome.reason else "")
     blame = Blame(detail=f"it did not happen again in {_TRIES} tries: the verdict is now {now}")
-    stored = Outcome(failure.result.verdict, vars(failure.result))
+    stored = Outcome(**vars(failure.result))
     return Study(failure, Cause.unreduced(failure), stored, blame=blame, started=started)
 
 
@@ -117,6 +126,8 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
     program = found.specimen.program if found.specimen else found.failure.program
     names = [base_name(call.op) for call in program.calls]
     does = _VERDICTS.get(symptom.verdict) or _SORTS.get(symptom.sort, f"gives the wrong {symptom.sort}")
+    subject = found.outcome.subject
+    does = "gives wrong gradients" if symptom.sort == VALUES and subject and subject["role"] == "gradient" else does
     what = names[0] if len(names) == 1 else f"{', '.join(names[:-1][-3:])} then {names[-1]}"
     digest = hashlib.sha256(repr((found.failure.case.id, found.failure.kind[:3])).encode()).hexdigest()[:6]
     stem = re.sub(r"[^a-z0-9]+", "-", f"{result.backend.partition(':')[0]} {names[-1]}".lower()).strip("-")
@@ -125,15 +136,13 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
         backend=result.backend,
         verdict=symptom.verdict,
         title=f"{result.backend} {does} for {what} on {result.device.upper()}",
-        reason=found.outcome.fields["reason"],
-        blame=asdict(found.blame),
+        reason=found.outcome.reason or "",
+        blame=found.blame,
         ops=[call.op for call in program.calls],
         needs=found.needs,
-        experiments=[
-            {"name": name, "fails": fails, "result": text} for name, (fails, text) in found.notebook.experiments.items()
-        ],
+        experiments=list(found.notebook.experiments.values()),
         reproduced=found.specimen is not None,
-        flaky=bool(found.outcome.fields.get("flaky")),
+        flaky=found.outcome.flaky,
         known=result.known,
         reduction=found.reduction,
         versions=dict(versions),
@@ -146,13 +155,15 @@ def _program_text(found: Study, name: str) -> str:
     text = found.specimen.text(name)
     if max(map(len, text.splitlines())) < MAX_LINE:
         return text
-    return f"# Its values are too many to write out here. {SCRIPT} has them.\n{format_program(found.specimen.program)}"
+    return f"# Its values are too many to write out here. {SCRIPT} has them.\n{format_program(found.specimen.whole)}"
 
 
 def write_up(run: Path, found: Study, finding: Finding, probe: Probe, nursery: Nursery, hello: Hello) -> None:
     """Write all of a finding's files but its record. The study must be the probe's last."""
     folder, program = folder_of(run, finding), _program_text(found, finding.id)
-    replace_file(folder / PROGRAM, ["Format: 1\n", program])
+    replace_file(
+        folder / PROGRAM, [format_line([found.specimen.whole if found.specimen else found.failure.program]), program]
+    )
     script, files = _script(found, finding, probe)
     for name, content in files.items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
@@ -160,13 +171,9 @@ def write_up(run: Path, found: Study, finding: Finding, probe: Probe, nursery: N
         replace_file(folder / SCRIPT, [script])
         limit, tries = probe.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
         finding.reproducer = reproducer.confirm(folder / SCRIPT, found.outcome.verdict, nursery, limit, tries)
-    eager = (
-        Probe(probe.lane, EAGER).run(found.specimen).fields
-        if found.specimen and found.outcome.fields.get("worst")
-        else {}
-    )
+    eager = Probe(probe.lane, EAGER).run(found.specimen) if found.specimen and found.outcome.worst else None
     machine = {"Device": hello.device, "Hardware": hello.hardware, **hello.settings}
-    replace_file(folder / DRAFT, [draft(finding, program, script, list(files), found.outcome.fields, eager, machine)])
+    replace_file(folder / DRAFT, [draft(finding, program, script, list(files), found.outcome, eager, machine)])
     finding.seconds = round(time.monotonic() - found.started, 1)
 
 
@@ -181,9 +188,6 @@ def _script(found: Study, finding: Finding, probe: Probe) -> tuple[str | None, d
     if isinstance(part, str):
         finding.reproducer = {"confirmed": False, "problem": part}
         return None, generated
-    assert found.specimen is not None
-    timeout, symptom = probe.lane.settings.timeout, Symptom.of(found.outcome.verdict, found.outcome.fields)
-    text = reproducer.source(
-        finding.title, found.specimen, probe.device, part, symptom, finding.reason, evidence, timeout
-    )
+    timeout, part = probe.lane.settings.timeout, reproducer.with_setup(part, probe.lane.workers[probe.label].spec.setup)
+    text = reproducer.source(finding.title, probe.calls(), probe.device, part, found.outcome, evidence, timeout)
     return text, {Path(name).name: content for name, content in part.files.items()} or generated

@@ -4,6 +4,7 @@ import base64
 import textwrap
 import zlib
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,19 @@ class Writer:
             self.imports.append("import ml_dtypes")
             return "dtype=ml_dtypes.bfloat16"
         return f"dtype=np.{ {'bool': 'bool_', 'complex32': 'complex64'}.get(name, name) }"
+
+    def tensors(self, specs: Mapping[str, TensorSpec], tensors: Sequence[Tensor]) -> list[str]:
+        """For torch, those that share memory are views of one tensor."""
+        owners = {spec.shares for spec in specs.values() if spec.shares and self._is_torch}
+        lines = []
+        for (name, spec), tensor in zip(specs.items(), tensors, strict=True):
+            if (spec.shares or name) not in owners:
+                lines += self.tensor(name, spec, tensor)
+                continue
+            memory = f"_{spec.shares or name}_memory"
+            lines += [] if spec.shares else self._dense(memory, storage_of(tensor))
+            lines.append(f"{name} = {memory}.as_strided({list(spec.shape)}, {spec.strides}, {spec.offset})")
+        return lines
 
     def tensor(self, name: str, spec: TensorSpec, tensor: Tensor) -> list[str]:
         if not self._is_torch or (spec.stride is None and not spec.offset):

@@ -7,7 +7,8 @@ values), so a reduction ends. A proposal that comes out right says what the fail
 import enum
 import itertools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -18,11 +19,12 @@ from difftest.inputs.resizing import Resizer
 from difftest.inputs.tensors import storage_of
 from difftest.oracle.judge.elements import same_bits
 from difftest.program import Program, format_program
-from difftest.results import FINDINGS
+from difftest.results import FINDINGS, PASSED
 from difftest.results.outcomes import Outcome
 from difftest.results.symptoms import Symptom
+from difftest.triage.earlier import follow
 from difftest.triage.patterns import NONE, UNTOLD, pattern
-from difftest.triage.specimen import Focus, Specimen, carried
+from difftest.triage.specimen import Focus, Specimen, called_after, carried
 
 _FLAKY_TRIES = 3
 # Past this size, a draw costs more than a compilation.
@@ -52,7 +54,7 @@ class OutOfTime(Exception):
 class Reducer:
     def __init__(self, prober: Prober, specimen: Specimen, outcome: Outcome, theme: str, deadline: float) -> None:
         self.prober, self.best, self.outcome, self.deadline = prober, specimen, outcome, deadline
-        self.symptom = Symptom.of(outcome.verdict, outcome.fields)
+        self.symptom = Symptom.of(outcome)
         self.needs: dict[str, str] = {}
         """By topic."""
         self.strict = True
@@ -60,8 +62,8 @@ class Reducer:
         self.loose = False
         """Whether any pattern will do."""
         self.compilations = 0
-        self.pattern, self._theme = pattern(outcome.fields), theme
-        self._tries = _FLAKY_TRIES if outcome.fields.get("flaky") else 1
+        self.pattern, self._theme = pattern(outcome), theme
+        self._tries = _FLAKY_TRIES if outcome.flaky else 1
         self._answers: dict[tuple[str, bool, bool], Answer] = {}
         self._other_faults: set[str] = set()
 
@@ -77,14 +79,28 @@ class Reducer:
         return program if _is_consistent(program) or not _is_consistent(self.best.program) else None
 
     def attempt(
-        self, program: Program | None, topic: str = "", need: str = "", known: Mapping[str, Tensor] | None = None
+        self,
+        program: Program | None,
+        topic: str = "",
+        need: str = "",
+        known: Mapping[str, Tensor] | None = None,
+        earlier: Sequence[Program] | None = None,
     ) -> Answer:
-        """Try a changed program on values carried over. If it is right, the failure has the `need`."""
+        """Try a changed program on values carried over. If it is right, the failure has the `need`.
+
+        The calls before it are the `earlier` ones, or else follow the change.
+        """
         program = self.runnable(program)
         if program is None or topic in self._other_faults:
             return Answer.INVALID
-        text = format_program(program)
-        if text == format_program(self.best.program):
+        followed = [
+            follow(call, self.best.program, program) for call in (self.best.earlier if earlier is None else earlier)
+        ]
+        before = tuple(call for call in followed if call is not None)
+        if len(before) < len(followed):
+            return Answer.INVALID
+        text = format_program(called_after(before, program))
+        if text == format_program(self.best.whole):
             return Answer.INVALID
         key = (text, self.strict, self.loose)
         if self._answers.get((text, True, False)) in (Answer.RIGHT, Answer.INVALID):
@@ -92,7 +108,7 @@ class Reducer:
         if key not in self._answers:
             self.compilations += 1
             specimens = carried(self.best, program, known or {}, self._focus(), self._theme)
-            self._answers[key] = self._first(_distinct(specimens))
+            self._answers[key] = self._first(replace(each, earlier=before) for each in _distinct(specimens))
         answer = self._answers[key]
         if answer is Answer.OTHER and self.strict and topic:
             self._other_faults.add(topic)
@@ -107,7 +123,7 @@ class Reducer:
         finally:
             self.loose = False
         if answer is Answer.SAME:
-            self.pattern = pattern(self.outcome.fields)
+            self.pattern = pattern(self.outcome)
         return answer
 
     def note(self, topic: str, need: str) -> None:
@@ -127,7 +143,7 @@ class Reducer:
                     if time.monotonic() > self.deadline:
                         raise OutOfTime
                     outcome = self.prober.run(specimen)
-                    answers.add(self._judge(outcome))
+                    answers.add(self._judge(outcome, specimen))
                     if Answer.SAME in answers:
                         self.best, self.outcome = specimen, outcome
                         return Answer.SAME
@@ -138,24 +154,24 @@ class Reducer:
             pass
         return next((answer for answer in (Answer.OTHER, Answer.RIGHT) if answer in answers), Answer.INVALID)
 
-    def _judge(self, outcome: Outcome) -> Answer:
+    def _judge(self, outcome: Outcome, specimen: Specimen) -> Answer:
         if outcome.verdict not in FINDINGS:
-            return Answer.RIGHT if outcome.verdict in ("match", "imprecise") else Answer.INVALID
-        if not self.symptom.resembles(Symptom.of(outcome.verdict, outcome.fields)):
+            return Answer.RIGHT if outcome.verdict in PASSED else Answer.INVALID
+        if not self.symptom.resembles(Symptom.of(outcome)) or not specimen.fails_last(outcome):
             return Answer.OTHER
-        if outcome.fields.get("flaky") and self._tries == 1:
+        if outcome.flaky and self._tries == 1:
             return Answer.OTHER
-        found = pattern(outcome.fields)
+        found = pattern(outcome)
         if found == self.pattern or self.pattern == UNTOLD or self.loose:
             return Answer.SAME
         return Answer.SAME if not self.strict and (found == UNTOLD or self.pattern == NONE) else Answer.OTHER
 
     def _focus(self) -> Focus | None:
-        worst = self.outcome.fields.get("worst")
-        if not worst:
+        worst, subject, program = self.outcome.worst, self.outcome.subject, self.best.program
+        if worst is None or subject is None:
             return None
-        last = worst["tensor"].split()[-1]
-        name = self.best.program.outputs[int(last)] if worst["tensor"].startswith("output") else last
+        names = program.outputs if subject["role"] == "output" else [name for name, _ in program.inputs]
+        name = next(iter(names[subject["position"] :]), "")
         shape = tuple(getattr(self.best.shapes.names.get(name), "shape", ()))
         return Focus(shape, tuple(worst["index"])) if len(shape) == len(worst["index"]) else None
 

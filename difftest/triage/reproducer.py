@@ -7,17 +7,22 @@ import signal
 import subprocess
 import sys
 import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from torch import Tensor
+
+from difftest.aten import traits
 from difftest.aten.source import literal, safe_names
-from difftest.aten.tables import READS_A_NUMBER, base_name
-from difftest.backend.investigation import Script
+from difftest.backend.triage import Script
 from difftest.oracle.judge.evidence import Evidence, Subject
-from difftest.processes.workers import Nursery
-from difftest.results.symptoms import Symptom
+from difftest.processes.nursery import Nursery
+from difftest.program import Program
+from difftest.results import Result, Verdict
+from difftest.sources.notation import spec_of
+from difftest.triage.findings import Confirmation
 from difftest.triage.literals import Writer, wrapped
-from difftest.triage.specimen import Specimen
 
 _CANNOT_RUN = """\
 def cannot_run(*error):
@@ -34,31 +39,54 @@ def _comment(text: str) -> str:
     return "\n".join(f"# {line}" for line in lines)
 
 
+def with_setup(script: Script, paths: Sequence[str]) -> Script:
+    """The script loads the user's own files, and not copies, so that it passes once they are mended."""
+    lines = [
+        f"sys.path.append({os.path.dirname(path)!r})\n_setup{n} = runpy.run_path({path!r})\n"
+        for n, path in enumerate(paths)
+    ]
+    return (
+        replace(script, imports=["import runpy", *script.imports], body="".join(lines) + script.body)
+        if paths
+        else script
+    )
+
+
+def _maker(name: str, call: Program, tensors: Sequence[Tensor], writer: Writer) -> str:
+    """A function that returns one call's arguments."""
+    names, count = safe_names(call), len(call.inputs)
+    specs = {names[key]: replace(spec, shares=spec.shares and names[spec.shares]) for key, spec in call.inputs}
+    lines = writer.tensors(specs, tensors[:count])
+    lines += [f"{names[key]} = {literal(number)}" for key, number in call.numbers]
+    cotangents = {call.fresh_name(f"grad_output{n}"): spec_of(tensor) for n, tensor in enumerate(tensors[count:])}
+    lines += writer.tensors(cotangents, tensors[count:])
+    lines.append(f"return [{', '.join([*specs, *(names[key] for key, _ in call.numbers), *cotangents])}]")
+    return f"def {name}():\n" + textwrap.indent("\n".join(lines), "    ")
+
+
 def source(
     title: str,
-    specimen: Specimen,
+    calls: Sequence[tuple[Program, Sequence[Tensor]]],
     device: str,
     script: Script,
-    symptom: Symptom,
-    reason: str,
+    result: Result,
     evidence: Evidence | None,
     timeout: float,
 ) -> str:
-    writer, names = Writer(script.arrays, device), safe_names(specimen.program)
-    lines = [
-        line
-        for (name, spec), tensor in zip(specimen.program.inputs, specimen.inputs, strict=True)
-        for line in writer.tensor(names[name], spec, tensor)
-    ]
-    lines.append(f"return [{', '.join(names[name] for name, _ in specimen.program.inputs)}]")
-    make = "def make_inputs():\n" + textwrap.indent("\n".join(lines), "    ")
+    """Each of the `calls` comes with its inputs and cotangents. The last is the one that fails."""
+    writer = Writer(script.arrays, device)
+    makers = [*(f"earlier_inputs_{n}" for n in range(1, len(calls))), "make_inputs"]
+    make = [_maker(name, *call, writer) for name, call in zip(makers, calls, strict=True)]
     if evidence is not None:
-        has_eager = script.arrays == "torch" and re.search(r"^def f\(", script.body, re.MULTILINE) is not None
-        has_numbers = any(base_name(call.op) in READS_A_NUMBER for call in specimen.program.calls)
-        check = _compares(evidence, script.arrays, has_eager, has_numbers)
+        has_numbers = any(call.op in traits.READS_A_NUMBER for call in calls[-1][0].calls)
+        check = _compares(evidence, script, has_numbers)
+    elif result.verdict == "error":
+        check = _raises(result.message or "")
     else:
-        check = {"error": _raises(reason), "crash": _SURVIVES, "timeout": _ends_within(timeout)}[symptom.verdict]
-    body = "\n\n\n".join([script.body.strip(), make, check.strip()])
+        check = _SURVIVES if result.verdict == "crash" else _ends_within(timeout)
+    before = "".join(f"\\1run({name}())\n" for name in makers[:-1])
+    check = re.sub(r"(?m)^( *)(?=run\(make_inputs|inputs = make_inputs)", before + r"\1", check)
+    body = "\n\n\n".join([script.body.strip(), *make, check.strip()])
     own = ["import torch" if script.arrays == "torch" else "import numpy as np", *writer.imports]
     own += ["import faulthandler"] * ("faulthandler." in check) + ["import re"] * ("re.search" in check)
     imports = list(dict.fromkeys([*script.imports, *own]))
@@ -84,6 +112,8 @@ def _observed(evidence: Evidence, arrays: str) -> str:
     match evidence.aspect:
         case "count":
             return "len(outputs)"
+        case "absence":
+            return f"{_name(evidence.subject)} is None"
         case "shape":
             return f"list({it}.shape)"
         case "dtype":
@@ -105,6 +135,7 @@ def _observed(evidence: Evidence, arrays: str) -> str:
 
 _MEANINGS = {
     "aliasing": "whether the two share their storage",
+    "absence": "whether the gradient is None",
     "strides": "the strides in eager",
     "moments": "the mean and deviation of eager's sample",
     "values": "from the same program in f64, or exact",
@@ -112,7 +143,8 @@ _MEANINGS = {
 }
 
 
-def _compares(evidence: Evidence, arrays: str, has_eager: bool, has_numbers: bool) -> str:
+def _compares(evidence: Evidence, script: Script, has_numbers: bool) -> str:
+    arrays = script.arrays
     lines = ["def observe(run):", "    inputs = make_inputs()", "    outputs = run(inputs)"]
     if has_numbers and arrays == "torch":
         as_tensor = "torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None)"
@@ -121,7 +153,7 @@ def _compares(evidence: Evidence, arrays: str, has_eager: bool, has_numbers: boo
     lines += [f"# {_MEANINGS[evidence.aspect].capitalize()}."] if evidence.aspect in _MEANINGS else []
     lines += [wrapped(f"expected = {literal(evidence.expected)}"), 'print("expected:", expected)']
     lines += ["actual = observe(run)", 'print("actual:  ", actual)']
-    lines += ['print("eager:   ", observe(lambda inputs: f(*inputs)))'] * has_eager
+    lines += [f'print("eager:   ", observe({script.eager}))'] if script.eager else []
     if evidence.aspect not in ("values", "storage", "moments"):
         return "\n".join([*lines, "sys.exit(0 if actual == expected else 1)"])
     if isinstance(evidence.tolerance, list):
@@ -137,9 +169,8 @@ def _compares(evidence: Evidence, arrays: str, has_eager: bool, has_numbers: boo
     return "\n".join([*lines, f"right = all(a == e{both_nan}{close} for {each})", "sys.exit(0 if right else 1)"])
 
 
-def _raises(reason: str) -> str:
+def _raises(message: str) -> str:
     """The bug is there if the error has the longest run of plain words from its message."""
-    message = re.sub(r"^(with [^,]+, )?while [a-z ]+: ", "", reason)
     kind, _, rest = message.partition(": ")
     # Libraries' wrappers and line breaks differ between a worker and a script, so few words are asked for.
     runs = re.findall(r"[A-Za-z]+(?: [A-Za-z]+){1,4}", rest.split(": ", 1)[-1]) or [kind]
@@ -176,14 +207,14 @@ run(make_inputs())
 print("actual:   an answer")"""
 
 
-def confirm(path: Path, verdict: str, nursery: Nursery, timeout: float, tries: int) -> dict[str, Any]:
+def confirm(path: Path, verdict: Verdict, nursery: Nursery, timeout: float, tries: int) -> Confirmation:
     """Run the script in a new process that cannot import difftest."""
     # A None in sys.modules makes an import fail.
     boot = (
         "import runpy, sys; sys.modules.update(dict.fromkeys(['difftest', 'difftest_backends']));"
         "runpy.run_path(sys.argv[1], run_name='__main__')"
     )
-    found: dict[str, Any] = {}
+    found = Confirmation()
     for _ in range(tries):
         process = nursery.spawn(
             [sys.executable, "-c", boot, str(path)],

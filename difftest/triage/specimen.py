@@ -11,9 +11,10 @@ from torch import Tensor
 from difftest.aten import TORCH_DTYPES
 from difftest.aten.shapes import Shapes
 from difftest.inputs import Draw, draw, draws
-from difftest.inputs.drawing import constrained, saved
+from difftest.inputs.drawing import constants_of, constrained, saved
 from difftest.inputs.scaling import elements
 from difftest.program import Program, format_program
+from difftest.results import Result
 
 _REDRAWS = 3
 
@@ -21,13 +22,28 @@ _REDRAWS = 3
 @dataclass(frozen=True)
 class Specimen:
     program: Program
-    """No input has `values`, so one compilation serves every change of them."""
+    """The call that fails. No input has `values`, so one compilation serves every change of them."""
     inputs: Sequence[Tensor]
+    earlier: tuple[Program, ...] = ()
+    """The calls of the same compilation that come before it."""
 
     @classmethod
-    def of(cls, program: Program, inputs: Sequence[Tensor]) -> "Specimen":
+    def of(cls, program: Program, inputs: Sequence[Tensor], earlier: Sequence[Program] = ()) -> "Specimen":
         specs = tuple((name, replace(spec, values=None, data=None)) for name, spec in program.inputs)
-        return cls(replace(program, inputs=specs, name=None), inputs)
+        return cls(replace(program, inputs=specs, name=None), inputs, tuple(earlier))
+
+    @functools.cached_property
+    def whole(self) -> Program:
+        return called_after(self.earlier, self.program)
+
+    def fails_last(self, outcome: Result) -> bool:
+        """Whether no earlier call is known to be the one that failed."""
+        return outcome.call in (None, len(self.earlier) + 1)
+
+    def all_inputs(self) -> list[list[Tensor]]:
+        """For each call. The earlier ones get ordinary values."""
+        constants = constants_of(self.program, self.inputs)
+        return [*(draw(call, seed, given=constants) for seed, call in enumerate(self.earlier, 1)), list(self.inputs)]
 
     @functools.cached_property
     def values(self) -> dict[str, Tensor]:
@@ -54,7 +70,7 @@ class Specimen:
     def with_values(self, changes: Mapping[str, Tensor]) -> "Specimen":
         """Saved tensors, such as a backward's statistics, are computed again."""
         given = {name: tensor for name, tensor in self.values.items() if name not in self.saved} | dict(changes)
-        return Specimen(self.program, draw(self.program, given=given))
+        return Specimen(self.program, draw(self.program, given=given), self.earlier)
 
     def text(self, name: str | None = None) -> str:
         """In `.prog` notation, with the values written out."""
@@ -62,7 +78,17 @@ class Specimen:
             (key, replace(spec, values=tuple(period(numbers(self.values[key]))) if spec.numel else None))
             for key, spec in self.program.inputs
         )
-        return format_program(replace(self.program, inputs=specs, name=name))
+        return format_program(called_after(self.earlier, replace(self.program, inputs=specs, name=name)))
+
+
+def called_after(earlier: Sequence[Program], last: Program) -> Program:
+    """One program with all these calls, and the last one's name and constants."""
+    constants = {name: spec for name, spec in last.inputs if spec.constant}
+    first, *rest = (
+        replace(last, inputs=tuple((dict(call.inputs) | constants).items()), numbers=call.numbers)
+        for call in (*earlier, last)
+    )
+    return first.followed_by(rest)
 
 
 def numbers(tensor: Tensor) -> list[Any]:

@@ -1,58 +1,66 @@
 """The eager worker's further duties: planning a case, drawing its inputs and computing its reference."""
 
-import importlib
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from difftest.aten import InvalidCall, execute
-from difftest.backend.failures import poisons_device, summary
-from difftest.inputs import Draw, NotRunnable, copy_of, draw, draws, validate
+from difftest.aten import InvalidCall
+from difftest.backend.failures import is_transient, poisons_device, summary
+from difftest.inputs import Draw, NotRunnable, Prepared, copies, draw_calls, draws, validate
+from difftest.inputs.domains import is_inexact
+from difftest.inputs.preparing import nbytes_of
 from difftest.oracle.expected import Observation
 from difftest.oracle.judge import weaknesses
-from difftest.oracle.reference import memory_needed, reference
+from difftest.oracle.reference import memory_needed, reference_of_call
 from difftest.program import Program
-from difftest.results.outcomes import Outcome, Plan, Poisoned, Source, failure
-from difftest.worker.service import BackendRaised, ReferenceDraw, Service
+from difftest.results.outcomes import Outcome, Poisoned, skipped
+from difftest.sources.notation import Inexpressible
+from difftest.worker.compilation import Compilation
+from difftest.worker.harness import BackendRaised
+from difftest.worker.plan import Plan, Source
+from difftest.worker.reference_draw import ReferenceCall, ReferenceDraw
+from difftest.worker.service import Service
 from difftest.worker.tensor_files import load, save
 
+# A backward pass computes about twice as much again, and the reference holds it all.
+_TRAINING = 3
 
-class BaselineService(Service):
-    _observed: tuple[Draw, list[Tensor], Observation | None] | None = None
 
-    def problems(self, programs: Sequence[Program]) -> list[str | None]:
-        """For each program, why the installed torch cannot call it."""
+@dataclass
+class _Observed:
+    which: Draw
+    tensors: list[list[Tensor]]
+    """For each call."""
+    seen: dict[int, Observation]
 
-        def problem(program: Program) -> str | None:
-            try:
-                validate(program)
-            except InvalidCall as error:
-                return str(error)
-            return None
 
-        return [problem(program) for program in programs]
+class Baseline(Service):
+    _observed: _Observed | None = None
 
-    def invoke(self, module: str, function: str, *args: Any) -> Any:
-        """Do some work of the coordinator's that needs torch, or that may crash."""
-        with self.own_work():
-            return getattr(importlib.import_module(module), function)(*args)
+    def problem(self, program: Program) -> str | None:
+        try:
+            validate(program)
+        except InvalidCall as error:
+            return str(error)
+        return None
 
-    def plan(self, program: Program) -> Plan:
-        """Allocates no tensor."""
+    def plan(self, program: Program, resized: bool) -> Plan:
         try:
             prepared = self.prepared(program)
         except (NotRunnable, InvalidCall) as error:
             return Plan(refusal=str(error))
         dense = prepared.dense()
-        facts = {"ran_as": prepared.ran_as(), "scaled": prepared.scaled, "elements": prepared.elements}
         counts = {profile: len(draws(prepared.program, profile)) for profile in self.settings.values}
-        memory = memory_needed(dense.program, dense.nbytes)
-        plan = Plan(counts, memory, facts | {"budget": self.budget})
-        if self.device == "cuda" and memory > (room := torch.cuda.mem_get_info()[1]):
+        whole = dense.resized.program if resized else dense.program
+        calls = [whole.at(number).inlined() for number in range(1, whole.times_called)]
+        memory = memory_needed(dense.program, dense.nbytes) + sum(
+            memory_needed(call, nbytes_of(call)) for call in calls
+        )
+        memory *= _TRAINING if program.mode == "train" else 1
+        plan = Plan(counts, memory, prepared.ran_as(), prepared.scaled, prepared.elements, self.harness.budget)
+        if self.harness.device == "cuda" and memory > (room := self.harness.device_memory()):
             plan.refusal = (
                 f"too large: checking it needs about {memory / 2**30:,.1f} GiB, and the GPU has {room / 2**30:,.1f}"
             )
@@ -62,65 +70,78 @@ class BaselineService(Service):
         self._observed = None
         super().release()
 
-    def _drawn(self, program: Program, source: Source) -> tuple[Draw, list[Tensor]]:
+    def _drawn(self, prepared: Prepared, source: Source) -> _Observed:
         if isinstance(source, Path):
-            return Draw("normal", "ordinary"), [copy_of(tensor) for tensor in load(source)]
+            return _Observed(Draw("normal", "ordinary"), [copies(inputs) for inputs in load(source)], {})
         profile, index = source
-        runnable = self.prepared(program).program
-        which = draws(runnable, profile)[index]
-        with self.own_work():
-            return which, draw(runnable, self.settings.seed, which)
+        which = draws(prepared.program, profile)[index]
+        with self.harness.own_work():
+            return _Observed(which, draw_calls(prepared.program, self.settings.seed, which), {})
 
-    def intermediates(self, program: Program, inputs: Path, path: Path) -> None:
-        """Save what each call gives in eager, before any later call writes to it."""
-        results = []
+    def _complete(self, whole: Program, observed: _Observed, number: int) -> list[Tensor]:
+        """The call's tensors, with its cotangents from now on."""
+        if len(observed.tensors[number]) == len(whole.inputs):
+            observed.tensors[number] = self.with_cotangents(whole.at(number), observed.tensors[number])
+        return observed.tensors[number]
 
-        def kept(tensor: Tensor) -> Tensor | None:
-            return copy_of(tensor.resolve_conj().resolve_neg(), "cpu") if tensor.layout == torch.strided else None
-
-        def step(index: int, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-            result = op(*args, **kwargs)
-            results.append(tree_map_only(Tensor, kept, result))
-            return result
-
-        execute(program, self.copies(load(inputs)), self.device, step)
-        save(results, path)
-
-    def run_eager(self, program: Program, source: Source) -> Outcome | None:
-        """Run eager on a draw, and keep what it gives for `expect`. Returns only a failure."""
+    def run_eager(self, program: Program, source: Source, resized: bool) -> Outcome | None:
         prepared = self.prepared(program)
+        whole = prepared.resized if resized else prepared
         self._observed = None
-        which, inputs = self._drawn(program, source)
-        try:
-            self._observed = (which, inputs, self.observe(prepared, inputs))
-        except BackendRaised as raised:
-            self._observed = (which, inputs, None)
-            return self.failed(prepared, raised)
+        observed = self._observed = self._drawn(whole, source)
+        own = self.compilation(prepared)
+        further = Compilation(self.harness, whole.program, self.backend.compile, self.features)
+        for number in range(whole.program.times_called):
+            is_own = number < prepared.program.times_called
+            try:
+                tensors = self._complete(whole.program, observed, number)
+                observed.seen[number] = (own if is_own else further).observe(number, tensors)
+            except BackendRaised as raised:
+                # A size that difftest chose, and that eager rejects, is left out.
+                if is_own:
+                    self.locate(raised.outcome, prepared.program, number)
+                    return self.with_facts(prepared, raised.outcome)
         return None
 
-    def expect(self, program: Program, source: Source, path: Path | None) -> Outcome | None:
-        """Compute the draw's reference, and save it for the other backends.
-
-        Returns eager's verdict if eager ran, or a `skipped` one if there is no reference.
-        """
+    def expect(self, program: Program, source: Source, path: Path | None, resized: bool) -> Outcome | None:
         prepared = self.prepared(program)
-        which, inputs, seen = self._observed or (*self._drawn(program, source), None)
-        self._observed = None
+        whole = prepared.resized if resized else prepared
+        observed, self._observed = self._observed or self._drawn(whole, source), None
+        count, calls = prepared.program.times_called, []
+        for number in sorted({*range(count), *observed.seen}):
+            found = self._reference(whole.dense().program, observed, number)
+            if isinstance(found, ReferenceCall):
+                calls.append(found)
+            elif number < count:
+                return found
+        drawn = ReferenceDraw(observed.which, calls)
+        if path is not None:
+            save(drawn, path)
+        judged = [(call, self.judged(call.eager, call)) for call in calls[:count] if call.eager is not None]
+        if len(judged) < count:
+            return None
+        outcome = self.concluded(prepared, drawn, judged)
+        outcome.max_abs = outcome.max_rel = outcome.max_ulp = 0.0
+        with self.harness.own_work():
+            outcome.weaknesses = frozenset(set.intersection(*(weaknesses(call.reference) for call in calls[:count])))
+        return outcome
+
+    def _reference(self, whole: Program, observed: _Observed, number: int) -> ReferenceCall | Outcome:
+        seen = observed.seen.get(number)
         dtypes = [getattr(output, "dtype", torch.float32) for output in seen.outputs] if seen else []
         try:
-            with self.own_work():
-                expected = reference(prepared.dense().program, inputs, self.device, dtypes)
+            tensors = self._complete(whole, observed, number)
+            with self.harness.own_work():
+                expected = reference_of_call(whole.at(number), tensors, self.harness.device, dtypes)
+        except BackendRaised as raised:
+            return raised.outcome
+        except Inexpressible as error:
+            return skipped(f"no reference: a program cannot hold eager's backward pass, since {error}")
         except (RuntimeError, MemoryError) as error:
             if poisons_device(error):
                 raise Poisoned(summary(error)) from None
-            return failure("skipped", f"no reference: eager cannot run the program in f64: {summary(error)}")
-        drawn = ReferenceDraw(which, expected, seen)
-        if path is not None:
-            save(drawn, path)
-        if seen is None:
-            return None
-        outcome = self.judged(prepared, seen, drawn)
-        outcome.fields |= dict.fromkeys(("max_abs", "max_rel", "max_ulp"), 0.0)
-        with self.own_work():
-            outcome.weaknesses = frozenset(weaknesses(expected))
-        return outcome
+            reason = f"no reference: eager cannot run the program in f64: {summary(error)}"
+            return skipped(reason, transient=is_transient(error))
+        if whole.mode == "train" and not any(is_inexact(output.dtype) for output in expected.outputs):
+            return skipped("nothing to train: no output can have a gradient")
+        return ReferenceCall(number, tensors, expected, seen)

@@ -1,62 +1,94 @@
-"""Running an adapter's experiments on one failure, in its worker."""
+"""Triage's work inside a worker: an adapter's experiments on one failure, its script, and the evidence."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from difftest.backend.investigation import Blame, Fact, Notebook, Script
+from difftest.aten import execute
 from difftest.backend.protocol import Declined, Executable
-from difftest.inputs import Prepared
-from difftest.oracle.judge import judge
+from difftest.backend.triage import Blames, Fact, Reproduces, Script
+from difftest.inputs import copies, copy_of
 from difftest.oracle.judge.evidence import Evidence, evidence
 from difftest.program import Program
+from difftest.results import PASSED, Result
+from difftest.results.blame import Blame, Experiment
+from difftest.results.combining import worst_of
+from difftest.results.hello import Feature
 from difftest.results.symptoms import Symptom
-from difftest.worker.service import BackendRaised, ReferenceDraw, Service
+from difftest.worker.compilation import Compilation
+from difftest.worker.reference_draw import ReferenceDraw
+from difftest.worker.requests import Request
+from difftest.worker.service import Service
+from difftest.worker.tensor_files import load, save
+
+
+@dataclass
+class Notebook:
+    """What a lab has learnt. It is kept in a file, to outlive the process."""
+
+    experiments: dict[str, Experiment] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, file: Path) -> "Notebook":
+        # The file is this command's own, in a folder that only its user can open.
+        found: Notebook = pickle.loads(file.read_bytes()) if file.exists() else cls()
+        return found
+
+
+def as_given(features: Collection[Feature], program: Program, drawn: ReferenceDraw) -> tuple[Program, ReferenceDraw]:
+    """The case as the adapter's `compile` got it. One that compiles for each call gets the last alone."""
+    if "calls" in features:
+        return program, drawn
+    last = drawn.calls[-1]
+    return program.at(last.number).inlined(), ReferenceDraw(drawn.which, [replace(last, number=0)])
 
 
 class WorkerLab:
     """A `Lab`. Before each step it writes down what a death would mean, for the process that comes after."""
 
-    def __init__(
-        self, service: Service, program: Program, drawn: ReferenceDraw, symptom: Symptom, reason: str, file: Path
-    ) -> None:
-        self.program, self.verdict, self.reason = program, symptom.verdict, reason
-        self._service, self._drawn, self._symptom, self._file = service, drawn, symptom, file
-        # The file is this command's own, in a folder that only its user can open.
-        self.notebook: Notebook = pickle.loads(file.read_bytes()) if file.exists() else Notebook()
+    def __init__(self, service: Service, program: Program, drawn: ReferenceDraw, result: Result, file: Path) -> None:
+        self.program, self._drawn = as_given(service.features, program, drawn)
+        self.result, self.verdict = result, result.verdict
+        self._service, self._file = service, file
+        self.notebook = Notebook.read(file)
 
     def _save(self) -> None:
         self._file.write_bytes(pickle.dumps(self.notebook))
 
-    def inputs(self) -> list[Tensor]:
-        return self._service.copies(self._drawn.reference.inputs)
+    def inputs(self) -> list[Any]:
+        return self.calls()[0]
+
+    def calls(self) -> list[list[Any]]:
+        return [self._service.harness.arguments(self.program.at(c.number), c.tensors) for c in self._drawn.calls]
 
     def fails(self, name: str, build: Callable[[], Executable], *, keeps_layout: bool | None = None) -> bool | None:
         experiments = self.notebook.experiments
         if name not in experiments:
-            experiments[name] = (self.verdict in ("crash", "timeout") or None, "the process died or ran out of time")
+            dies = self.verdict in ("crash", "timeout") or None
+            experiments[name] = Experiment(name, dies, "the process died or ran out of time")
             self._save()
-            verdict, fields = self._try(build, keeps_layout)
-            is_same = self._symptom.resembles(Symptom.of(verdict, fields))
-            answer = False if verdict in ("match", "imprecise") else is_same or None
-            experiments[name] = (answer, verdict + (f": {fields['reason']}" if fields.get("reason") else ""))
+            found = self._try(build, keeps_layout)
+            answer = False if found.verdict in PASSED else Symptom.of(self.result).resembles(Symptom.of(found)) or None
+            experiments[name] = Experiment(name, answer, found.verdict + (f": {found.reason}" if found.reason else ""))
             self._save()
-        return experiments[name][0]
+        return experiments[name].fails
 
-    def _try(self, build: Callable[[], Executable], keeps_layout: bool | None) -> tuple[str, dict[str, str]]:
-        service, drawn = self._service, self._drawn
+    def _try(self, build: Callable[[], Executable], keeps_layout: bool | None) -> Result:
+        service, harness = self._service, self._service.harness
+        compilation = Compilation(harness, self.program, lambda *_: build(), service.features)
+        # An adapter's own interpreters and variants may well raise, which decides nothing.
+        harness.owns_slips = False
         try:
-            with service.backend_work("compiling"):
-                executable = build()
-            seen = service.run(executable, drawn.reference.inputs)
-        except BackendRaised as raised:
-            return raised.outcome.verdict, raised.outcome.fields
-        keeps_layout = service.backend.keeps_layout if keeps_layout is None else keeps_layout
-        judgement = judge(seen, drawn.reference, drawn.eager, keeps_layout)
-        return judgement.verdict, vars(judgement)
+            return worst_of([outcome for _, outcome in service.outcomes(compilation, self._drawn.calls, keeps_layout)])
+        finally:
+            harness.owns_slips = True
 
     def recall(self, name: str, find: Callable[[], Fact]) -> Fact | None:
         facts = self.notebook.facts
@@ -69,31 +101,77 @@ class WorkerLab:
         return found
 
 
-def _blame(
-    service: Service, prepared: Prepared, drawn: ReferenceDraw, symptom: Symptom, reason: str, file: Path
-) -> Blame:
-    blame = getattr(service.backend, "blame", None)
-    if blame is None:
-        return Blame(detail="the backend's adapter has no experiments")
-    found: Blame = blame(WorkerLab(service, prepared.program, drawn, symptom, reason, file))
-    return found
+@dataclass(frozen=True)
+class FindBlame(Request[Blame]):
+    program: Program
+    path: Path
+    """The draw, as `Expect` saved it."""
+    result: Result
+    notebook: Path
+
+    def answer(self, service: Service) -> Blame:
+        if not isinstance(service.backend, Blames):
+            return Blame(detail="the backend's adapter has no experiments")
+        program = service.prepared(self.program).program
+        return service.backend.blame(WorkerLab(service, program, load(self.path), self.result, self.notebook))
 
 
-def _script(service: Service, prepared: Prepared, drawn: ReferenceDraw, blame: Blame) -> Script | str:
-    """The script, or why there is none."""
-    script = getattr(service.backend, "script", None)
-    if script is None:
-        return "the backend's adapter writes no scripts"
-    try:
-        found: Script = script(prepared.program, service.copies(drawn.reference.inputs), blame)
-    except Declined as error:
-        return str(error)
-    return found
+@dataclass(frozen=True)
+class WriteScript(Request[Script | str]):
+    """The adapter's script, or why there is none."""
+
+    program: Program
+    path: Path
+    blame: Blame
+
+    def answer(self, service: Service) -> Script | str:
+        if not isinstance(service.backend, Reproduces):
+            return "the backend's adapter writes no scripts"
+        program, drawn = as_given(service.features, service.prepared(self.program).program, load(self.path))
+        try:
+            return service.backend.script(
+                program, service.harness.arguments(program, drawn.calls[0].tensors), self.blame
+            )
+        except Declined as error:
+            return str(error)
 
 
-def _evidence(service: Service, prepared: Prepared, drawn: ReferenceDraw) -> Evidence | None:
-    seen = service.observe(prepared, drawn.reference.inputs)
-    return evidence(seen, drawn.reference, drawn.eager if service.backend.keeps_layout else None)
+@dataclass(frozen=True)
+class FindEvidence(Request[Evidence | None]):
+    """What is wrong with the last call."""
+
+    program: Program
+    path: Path
+
+    def answer(self, service: Service) -> Evidence | None:
+        if self.program.later:
+            service.release()  # as in a script, the calls must find the compiler as new
+        compilation = service.compilation(service.prepared(self.program))
+        drawn: ReferenceDraw = load(self.path)
+        for call in drawn.calls:
+            seen = compilation.observe(call.number, call.tensors)
+        return evidence(seen, call.reference, call.eager if service.backend.keeps_layout else None)
 
 
-TASKS: dict[str, Callable[..., Any]] = {"blame": _blame, "script": _script, "evidence": _evidence}
+@dataclass(frozen=True)
+class SaveIntermediates(Request[None]):
+    """Save at `path` what each operator call gives in eager, before any later one writes to it."""
+
+    program: Program
+    inputs: Path
+    path: Path
+
+    def answer(self, service: Service) -> None:
+        results = []
+
+        def kept(tensor: Tensor) -> Tensor | None:
+            return copy_of(tensor.resolve_conj().resolve_neg(), "cpu") if tensor.layout == torch.strided else None
+
+        def step(index: int, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+            result = op(*args, **kwargs)
+            results.append(tree_map_only(Tensor, kept, result))
+            return result
+
+        device = service.harness.device
+        execute(self.program, copies(load(self.inputs)[-1], device), device, step)
+        save(results, self.path)

@@ -1,236 +1,197 @@
 """What a worker does for one backend: compile a case, run it on each draw, judge it and time it."""
 
 import gc
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from difftest.aten import flatten, to_graph, written
-from difftest.aten.shapes import Shapes
-from difftest.backend.failures import outcome_of, poisons_device, summary
-from difftest.backend.protocol import Backend, Executable, Unavailable
+from difftest.aten.shapes import Shapes, written_inputs
+from difftest.backend.eager import in_eager
+from difftest.backend.failures import summary
+from difftest.backend.protocol import Backend, Declined, HasFeatures, Unavailable
 from difftest.cache.footprint import Tracker
-from difftest.inputs import Draw, Prepared, copy_of, draw, prepare
-from difftest.inputs.scaling import BUDGET
-from difftest.oracle.arithmetic import widened
-from difftest.oracle.expected import Observation, Reference
+from difftest.inputs import NotRunnable, Prepared, draw, prepare
+from difftest.inputs.training import cotangents
+from difftest.oracle.expected import Observation
 from difftest.oracle.judge import judge
-from difftest.program import Program, format_program, parse_program
-from difftest.results.outcomes import OWN_PHASE, Footprint, Outcome, Poisoned
-from difftest.settings import Settings
+from difftest.program import Program, format_program
+from difftest.program.printing import format_changes
+from difftest.results import COMPARED, PASSED
+from difftest.results.combining import worst_of
+from difftest.results.hello import Feature
+from difftest.results.outcomes import Outcome
+from difftest.results.times import Times
 from difftest.worker import timing
+from difftest.worker.compilation import Compilation
+from difftest.worker.harness import BackendRaised, Harness
+from difftest.worker.reference_draw import ReferenceCall, ReferenceDraw
 from difftest.worker.tensor_files import load
-
-_WARM_UP = "x = T([64], f32)\nr = aten.add.Tensor(x, x)\nreturn r"
-
-
-class BackendRaised(Exception):
-    def __init__(self, error: BaseException, phase: str) -> None:
-        self.error = error
-        self.outcome = outcome_of(error, phase)
-
-
-@dataclass
-class ReferenceDraw:
-    """One draw of a case, as the baseline hands it to the other backends."""
-
-    which: Draw
-    reference: Reference
-    eager: Observation | None
 
 
 class Service:
     tracker: Tracker
 
-    def __init__(self, backend: Backend, settings: Settings, device: str, announce: Callable[[str], None]) -> None:
-        self.backend = backend
-        self.settings = settings
-        self.device = device
-        self.announce = announce
-        self.budget = None if settings.full_size or device == "cuda" else BUDGET
+    def __init__(self, backend: Backend, harness: Harness) -> None:
+        self.backend, self.harness, self.settings = backend, harness, harness.settings
+        self.features: frozenset[Feature] = backend.features if isinstance(backend, HasFeatures) else frozenset()
         self._text: str | None = None
-        self._executable: Executable | None = None
-        self._compile_s: float | None = None
+        self._compilation: Compilation | None = None
 
-    def warm_up(self, strict: bool) -> None:
+    def warm_up(self, program: Program, strict: bool) -> None:
         """Pay a compiler's one-off costs now, so that neither --timeout nor a case's compile time counts them."""
-        announce, self.announce = self.announce, lambda _: None
+        announce, self.harness.announce = self.harness.announce, lambda _: None
         try:
-            prepared = self.prepared(parse_program(_WARM_UP))
-            self.observe(prepared, draw(prepared.program))
+            failure = self.compile(program)
+            if failure is None:
+                self.compilation(self.prepared(program)).observe(0, draw(program))
         except BackendRaised as raised:
-            if strict and raised.outcome.verdict == "error":
-                raise Unavailable(f"it cannot add two tensors: {summary(raised.error)}") from None
+            failure = raised.outcome
         finally:
-            self.announce = announce
+            self.harness.announce = announce
             self.release()
+        if strict and failure is not None and failure.verdict == "error":
+            raise Unavailable(f"it cannot add two tensors: {failure.message}")
 
     def prepared(self, program: Program) -> Prepared:
-        """The case as this backend gets it. Every request names its case, so a new worker can take over."""
-        text = format_program(program)
-        if text != self._text:
+        """The case as this backend gets it."""
+        if not self.holds(program):
             self.release()
-            prepared = prepare(program, self.device, self.settings.dtype, self.budget)
-            self._prepared, self._text = prepared if self.backend.has_sparse else prepared.dense(), text
+            prepared = prepare(program, self.harness.device, self.settings.dtype, self.harness.budget)
+            prepared = prepared if self.backend.has_sparse else prepared.dense()
+            self._prepared = prepared.resized if "dynamic" in self.features and self.settings.resize else prepared
+            self._text = format_program(program)
         return self._prepared
 
+    def holds(self, program: Program) -> bool:
+        return self._text == format_program(program)
+
+    def compilation(self, prepared: Prepared) -> Compilation:
+        if self._compilation is None or self._compilation.program is not prepared.program:
+            self._compilation = Compilation(self.harness, prepared.program, self.backend.compile, self.features)
+        return self._compilation
+
     def release(self) -> None:
-        self._text = self._executable = self._compile_s = None
-        if self.budget is None:
+        self._text = self._compilation = None
+        if self.harness.budget is None:
             gc.collect()
-        if self.device == "cuda":
+        if self.harness.device == "cuda":
             torch.cuda.empty_cache()
 
-    @contextmanager
-    def own_work(self) -> Iterator[None]:
-        """At the scaled size, difftest's many small steps are quicker on one thread."""
-        torch.set_num_threads(1 if self.budget else self.settings.threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(self.settings.threads)
-
-    @contextmanager
-    def backend_work(self, phase: str) -> Iterator[None]:
-        self.announce(phase)
-        try:
-            yield
-            self.synchronise()
-        except (Exception, SystemExit) as error:
-            if poisons_device(error) or not self._device_works():
-                raise Poisoned(summary(error)) from None
-            raise BackendRaised(error, phase) from None
-        finally:
-            self.announce(OWN_PHASE)
-
-    def synchronise(self) -> None:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-
-    def _device_works(self) -> bool:
-        try:
-            self.synchronise()
-        except RuntimeError:
-            return False
-        return True
-
-    def copies(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [copy_of(tensor, self.device) for tensor in inputs]
-
-    def _compiled(self, prepared: Prepared, inputs: Sequence[Tensor]) -> Executable:
-        if self._executable is None:
-            examples = self.copies(inputs)
-            with self.backend_work("compiling"):
-                start = time.perf_counter()
-                self._executable = self.backend.compile(prepared.program, examples)
-                self._compile_s = time.perf_counter() - start
-        return self._executable
-
-    def observe(self, prepared: Prepared, inputs: Sequence[Tensor]) -> Observation:
-        """Run the backend on its own copy of the inputs."""
-        return self.run(self._compiled(prepared, inputs), inputs)
-
-    def run(self, executable: Executable, inputs: Sequence[Tensor]) -> Observation:
-        own = self.copies(inputs)
-        with self.backend_work("running"):
-            outputs = flatten(executable.fetch(executable.run(executable.load(own)), own))
-            for output in outputs:
-                if isinstance(output, Tensor) and output.device.type != self.device:
-                    raise RuntimeError(f"an output is on {output.device}, not on {self.device}")
-        return Observation([self._comparable(output) for output in outputs if output is not None], own)
-
-    def _comparable(self, output: Any) -> Any:
-        if isinstance(output, bool | int | float | complex):
-            dtype = {float: torch.float64, complex: torch.complex128}.get(type(output))
-            return torch.tensor(output, dtype=dtype, device=self.device)
-        if isinstance(output, Tensor) and output.layout != torch.strided:
-            # Summing duplicate entries in the narrow dtype would add errors that the sparse tensor does not have.
-            return output.to(widened(output.dtype)).to_dense().to(output.dtype)
-        return output
-
-    def facts(self, prepared: Prepared) -> dict[str, Any]:
-        executable = self._executable
-        return {
-            "ran_as": prepared.ran_as(*(executable.notes if executable else ())),
-            "executed_as": executable and executable.executed_as,
-            "dense_copies": not self.backend.keeps_layout,
-            "compile_s": self._compile_s,
-        }
-
-    def judged(self, prepared: Prepared, seen: Observation, drawn: ReferenceDraw) -> Outcome:
-        eager = None if drawn.eager is seen else drawn.eager
-        with self.own_work():
-            fields = asdict(judge(seen, drawn.reference, eager, self.backend.keeps_layout))
-        verdict = fields.pop("verdict")
-        if verdict == "mismatch":
-            del seen
+    def with_cotangents(self, call: Program, inputs: list[Tensor]) -> list[Tensor]:
+        """The tensors of one call. Finding the shapes of a backward pass's takes a run of eager."""
+        if call.mode == "eval":
+            return inputs
+        with self.harness.backend_work("running"):
             try:
-                again = self.observe(prepared, drawn.reference.inputs)
-                with self.own_work():
-                    fields["flaky"] = judge(again, drawn.reference, eager, self.backend.keeps_layout).verdict != verdict
-            except BackendRaised:
-                fields["flaky"] = True
-        fields["draw"] = None if verdict == "match" else str(drawn.which)
-        code = self._executable.code if self._executable and verdict != "match" else ""
-        return Outcome(verdict, fields | self.facts(prepared), code)
+                return [*inputs, *cotangents(call, inputs, self.harness.device)]
+            except NotRunnable as error:
+                raise Declined(str(error)) from None
+            except Exception as error:
+                raise Declined(f"no valid input: eager rejects the program: {summary(error)}") from None
 
-    def failed(self, prepared: Prepared, raised: BackendRaised) -> Outcome:
-        raised.outcome.fields |= self.facts(prepared)
-        return raised.outcome
+    def judged(self, seen: Observation, call: ReferenceCall, keeps_layout: bool | None = None) -> Outcome:
+        keeps_layout = self.backend.keeps_layout if keeps_layout is None else keeps_layout
+        with self.harness.own_work():
+            return judge(seen, call.reference, None if call.eager is seen else call.eager, keeps_layout)
+
+    def outcomes(
+        self, compilation: Compilation, calls: Iterable[ReferenceCall], keeps_layout: bool | None = None
+    ) -> Iterator[tuple[ReferenceCall, Outcome]]:
+        """Make and judge the calls in order, up to the first that fails."""
+        for call in calls:
+            if call.number < compilation.program.times_called:
+                try:
+                    outcome = self.judged(compilation.observe(call.number, call.tensors), call, keeps_layout)
+                except BackendRaised as raised:
+                    outcome = raised.outcome
+                yield call, outcome
+                if outcome.verdict not in PASSED:
+                    return
 
     def check(self, program: Program, path: Path) -> Outcome:
-        """The verdict on the draw that the baseline saved at `path`."""
         prepared = self.prepared(program)
         drawn: ReferenceDraw = load(path)
-        try:
-            return self.judged(prepared, self.observe(prepared, drawn.reference.inputs), drawn)
-        except BackendRaised as raised:
-            if not raised.outcome.fatal:  # then other values may well work
-                raised.outcome.fields["draw"] = str(drawn.which)
-            return self.failed(prepared, raised)
+        return self.concluded(prepared, drawn, list(self.outcomes(self.compilation(prepared), drawn.calls)))
 
-    def investigate(self, task: str, program: Program, path: Path, *args: Any) -> Any:
-        """One of triage's requests about the draw that the baseline saved at `path`."""
-        from difftest.worker import experiments
+    def concluded(
+        self, prepared: Prepared, drawn: ReferenceDraw, found: list[tuple[ReferenceCall, Outcome]]
+    ) -> Outcome:
+        """One outcome for the calls of a draw. A call that is wrong is made again."""
+        compilation = self.compilation(prepared)
+        for call, each in found:
+            if each.verdict != "match":
+                self.locate(each, prepared.program, call.number)
+        outcome = worst_of([each for _, each in found])
+        if outcome.verdict == "mismatch":
+            wrong = next(call for call, each in found if each.verdict == "mismatch")
+            outcome.flaky = next(self.outcomes(compilation, [wrong]))[1].verdict != "mismatch"
+        if outcome.verdict in COMPARED:
+            outcome.calls = len(found)
+            outcome.code = compilation.latest.code if compilation.latest and outcome.verdict != "match" else ""
+        if outcome.verdict != "match" and not outcome.fatal:  # then other values may well work
+            outcome.draw = str(drawn.which)
+        return self.with_facts(prepared, outcome)
 
-        return experiments.TASKS[task](self, self.prepared(program), load(path), *args)
+    def locate(self, outcome: Outcome, program: Program, number: int) -> None:
+        """Say which call it is, if there are several."""
+        if program.later:
+            changes = format_changes(program.later[number - 1]) if number else ""
+            outcome.call = number + 1
+            outcome.reason = (
+                f"in call {outcome.call}{f' ({shorten(changes, 160)})' if changes else ''}, {outcome.reason}"
+            )
 
-    def footprint(self, program: Program) -> tuple[Footprint, bool]:
-        """What the backend has newly used, and whether this process is the one that ran the program."""
-        return self.tracker.news(), self._text == format_program(program)
+    def with_facts(self, prepared: Prepared, outcome: Outcome) -> Outcome:
+        executable = self._compilation.latest if self._compilation else None
+        outcome.ran_as = prepared.ran_as(*(executable.notes if executable else ()))
+        outcome.executed_as = executable.executed_as if executable else None
+        outcome.dense_copies = not self.backend.keeps_layout
+        outcome.compile_s = self._compilation.seconds if self._compilation else None
+        return outcome
 
-    def ready(self, program: Program) -> Outcome:
-        """Compile the program ahead of `time`, while other lanes may still work."""
+    def _first_call(self, prepared: Prepared) -> list[Tensor]:
+        return self.with_cotangents(prepared.program.at(0), draw(prepared.program, self.settings.seed))
+
+    def compile(self, program: Program) -> Outcome | None:
         prepared = self.prepared(program)
         try:
-            self._compiled(prepared, draw(prepared.program, self.settings.seed))
+            self.compilation(prepared).executable(0, self._first_call(prepared))
         except BackendRaised as raised:
             return raised.outcome
-        return Outcome("match")
+        return None
 
-    def time(self, program: Program, against_eager: bool) -> Outcome:
-        """The timing fields. Eager runs the very program that this backend runs."""
-        prepared = self.prepared(program)
-        inputs = draw(prepared.program, self.settings.seed)
-        shapes = Shapes(prepared.program)
-        writes = any(written(step.op, vars(step.arguments)) for step in shapes.steps)
-        forward = to_graph(prepared.program, self.device).forward
+    def time(self, program: Program, against_eager: bool) -> Times | Outcome:
+        """Eager runs the very program that this backend runs."""
+        harness, prepared = self.harness, self.prepared(program)
+        compilation = self.compilation(prepared)
+        call = compilation.call(0)
+        writes = bool(written_inputs(call))
         try:
-            sides = [self._compiled(prepared, inputs), *[Executable(lambda tensors: forward(*tensors))] * against_eager]
-            pristine = self.copies(inputs)
-            with self.backend_work("being timed"):
-                flush = timing.cache_flusher(self.device)
-                fields = timing.measure(
-                    *(timing.Clock(side, pristine, writes, self.synchronise, self.announce, flush) for side in sides)
+            tensors = self._first_call(prepared)
+            sides = [compilation.executable(0, tensors), *[in_eager(call, harness.device)] * against_eager]
+            pristine = harness.arguments(call, tensors)
+
+            def arguments() -> list[Any]:
+                # Where they can, both sides read the same memory, so neither is luckier in its alignment or its pages.
+                return (
+                    harness.arguments(call, [each for each in pristine if isinstance(each, Tensor)])
+                    if writes
+                    else pristine
                 )
+
+            with harness.backend_work("being timed"):
+                flush = timing.cache_flusher(harness.device)
+                clocks = (
+                    timing.Clock(side, arguments, writes, harness.synchronise, harness.announce, flush)
+                    for side in sides
+                )
+                times = timing.measure(*clocks)
         except BackendRaised as raised:
-            return self.failed(prepared, raised)
-        if sides[0].executed_as != "view" and (moved := timing.traffic(prepared.program, shapes)):
-            fields["gb_per_s"] = moved / fields["time_us"] / 1000
-        return Outcome("match", fields)
+            return self.with_facts(prepared, raised.outcome)
+        moved = call.mode == "eval" and sides[0].executed_as != "view" and timing.traffic(call, Shapes(call))
+        return replace(times, gb_per_s=moved / times.time / 1000) if moved and times.time else times

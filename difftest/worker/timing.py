@@ -4,15 +4,16 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from difftest.aten.interpret import tensors_in
 from difftest.aten.shapes import Shapes
 from difftest.backend.protocol import Executable
-from difftest.inputs import copy_of
 from difftest.program import Program
+from difftest.results.times import Times
+from difftest.results.verdicts import Phase
 
 # Six pairs are the fewest that give the median a 95% interval.
 _FEWEST, _MOST = 6, 200
@@ -52,21 +53,20 @@ class Clock:
     def __init__(
         self,
         executable: Executable,
-        inputs: Sequence[Tensor],
+        arguments: Callable[[], Sequence[Any]],
         writes: bool,
         synchronise: Callable[[], None],
-        announce: Callable[[str], None],
+        announce: Callable[[Phase], None],
         flush: Callable[[], object],
     ) -> None:
-        self._executable, self._inputs, self._writes = executable, inputs, writes
+        self._executable, self._arguments, self._writes = executable, arguments, writes
         self._synchronise, self._announce, self._flush = synchronise, announce, flush
         self._announced = time.perf_counter()
         self._load()
 
     def _load(self) -> None:
         self._loaded = None
-        # Where they can, both sides read the very same memory, so neither is luckier in its alignment or its pages.
-        self._tensors = [copy_of(tensor) if self._writes else tensor for tensor in self._inputs]
+        self._tensors = self._arguments()
         self._loaded = self._executable.load(self._tensors)
 
     def __call__(self) -> float:
@@ -94,8 +94,8 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
     return ordered[skip], ordered[-1 - skip]
 
 
-def measure(backend: Callable[[], float], eager: Callable[[], float] | None = None) -> dict[str, float]:
-    """The timing fields of a result. Pairs are taken until the interval is tight, or the time cap is reached."""
+def measure(backend: Callable[[], float], eager: Callable[[], float] | None = None) -> Times:
+    """Pairs are taken until the interval is tight, or the time cap is reached."""
     clocks = [backend] if eager is None else [backend, eager]
     # A short call that follows the other side's would mostly measure cold caches. Both sides get the same remedy.
     is_short = min(clock() for clock in clocks * 2) < _SHORT_US
@@ -114,9 +114,8 @@ def measure(backend: Callable[[], float], eager: Callable[[], float] | None = No
         is_late = time.perf_counter() - start > (_LONGER_CAP if high > low * _DISTURBED else _TIME_CAP)
         if len(ratios) >= _FEWEST and (is_tight or len(ratios) >= _MOST or is_late):
             break
-    fields = {"time_us": statistics.median(samples[backend])}
-    if eager is not None:
-        fields["eager_time_us"] = statistics.median(samples[eager])
-        speedup = fields["eager_time_us"] / fields["time_us"]
-        fields |= {"speedup": speedup, "speedup_low": min(low, speedup), "speedup_high": max(high, speedup)}
-    return fields
+    own = statistics.median(samples[backend])
+    if eager is None:
+        return Times(own)
+    theirs = statistics.median(samples[eager])
+    return Times(own, theirs, theirs / own, min(low, theirs / own), max(high, theirs / own))

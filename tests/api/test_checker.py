@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from difftest.api import Checker, Divergence, KnownIssueWarning, NothingCompared, UsageError
-from difftest.api.tracing import trace
 from difftest.aten import execute
 from difftest.inputs import draw
 from difftest.program import format_program, parse_program
+from difftest.sources.tracing import trace
 
 BACKEND = "compile:planted:wrong"
 KNOWN = f'[[issue]]\nid = "old"\nreason = "Planted."\nbackend = "{BACKEND}"\nverdict = "mismatch"\ncases = "excused"\n'

@@ -10,11 +10,13 @@ from contextlib import closing
 
 import pytest
 
+from difftest.backend import Unsupported
+from difftest.backend.failures import outcome_of
 from difftest.cache.database import Cache
 from difftest.cache.environment import surroundings
 from difftest.cache.fingerprints import stamp
 from difftest.results.combining import is_lasting
-from difftest.results.outcomes import INTERNAL, Outcome, failure
+from difftest.results.outcomes import InternalFault, Outcome
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and ELF libraries")
 
@@ -99,14 +101,14 @@ def test_any_variable_counts_unless_it_is_known_not_to(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("outcome", "lasts"),
     [
-        (Outcome("mismatch", {"reason": "off", "flaky": False}), True),
-        (failure("unsupported", "no kernel for this memory_format"), True),
-        (failure("crash", "segfault", flaky=False), False),
-        (failure("timeout", "slow"), False),
-        (failure("skipped", "too large: 9 elements need about 9 GiB"), False),
-        (failure("skipped", "no reference: in f64, the process was killed by SIGKILL"), False),
-        (failure("skipped", "KeyError", kind=INTERNAL), False),
-        (failure("error", "while compiling: error: No space left on device"), False),
+        (Outcome("mismatch", "off"), True),
+        (Outcome("mismatch", "off", flaky=True), False),
+        (outcome_of(Unsupported("no kernel for this memory_format"), "compiling"), True),
+        (Outcome("crash", "segfault"), False),
+        (Outcome("timeout", "slow"), False),
+        (InternalFault("KeyError").outcome, False),
+        (outcome_of(MemoryError(), "running"), False),
+        (outcome_of(RuntimeError("error: No space left on device"), "compiling"), False),
     ],
 )
 def test_what_lasts(outcome, lasts):

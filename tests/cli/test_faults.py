@@ -149,3 +149,11 @@ def test_a_case_that_writes_out_of_bounds_does_not_crash_the_next(cli):
     verdicts = {name: result["verdict"] for (name, backend), result in run.worst().items() if backend == "inductor"}
     assert verdicts.pop("scribbles") in ("mismatch", "crash")
     assert set(verdicts.values()) == {"match"}
+
+
+def test_a_slip_in_a_bundled_adapter_is_a_fault_of_difftest_and_not_the_compilers_error(cli, tmp_path):
+    slip = tmp_path / "slip.py"
+    slip.write_text("import difftest_backends.torch_compile as adapter\nadapter.parse_options = None\n")
+    run = cli.run(PROGRAMS, "--backends", "compile:eager", "--setup", slip, "--limit", 1, *QUICK)
+    assert run.status == 3
+    assert (run.results[1]["verdict"], run.results[1]["kind"]) == ("skipped", "fault of difftest")

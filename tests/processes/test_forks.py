@@ -3,10 +3,12 @@ import signal
 
 import psutil
 import pytest
+from invoking import Invoke
 
 from difftest.processes import workers
 from difftest.processes.forks import can_fork
-from difftest.processes.workers import Nursery, ProcessWorker
+from difftest.processes.nursery import Nursery
+from difftest.processes.workers import ProcessWorker
 from difftest.results.outcomes import WorkerLost
 from difftest.settings import EAGER, BackendSpec, Settings
 
@@ -30,7 +32,7 @@ def steady_environment(monkeypatch):
 
 
 def process_of(worker):
-    return psutil.Process(worker.call("invoke", "os", "getpid"))
+    return psutil.Process(worker.call(Invoke("os", "getpid")))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,7 @@ def test_a_forked_workers_death_is_described_and_the_next_has_the_same_template(
     assert template != os.getpid()
     assert os.getpgid(first.pid) == first.pid
     with pytest.raises(WorkerLost, match=said):
-        worker.call("invoke", *call)
+        worker.call(Invoke(*call))
     assert process_of(worker).ppid() == template
 
 
@@ -51,7 +53,7 @@ def test_a_worker_is_replaced_only_once_it_has_grown(worker):
     worker.recycle()
     worker.recycle()
     assert process_of(worker) == first
-    worker.call("invoke", "builtins", "exec", "import sys; sys.hoard = b'x' * 300_000_000")
+    worker.call(Invoke("builtins", "exec", "import sys; sys.hoard = b'x' * 300_000_000"))
     worker.recycle()
     assert process_of(worker) != first
 

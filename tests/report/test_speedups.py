@@ -4,7 +4,7 @@ import pytest
 from stored_runs import case, result, store
 
 from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
-from difftest.results.combining import against_floor
+from difftest.results.times import Times
 
 
 def test_means_leave_out_what_measures_no_work_and_weigh_a_models_calls(tmp_path):
@@ -34,5 +34,6 @@ def test_means_leave_out_what_measures_no_work_and_weigh_a_models_calls(tmp_path
 
 @pytest.mark.parametrize(("ours", "eager", "marked"), [(45, 20, True), (35, 1000, False), (1000, 3, False)])
 def test_a_case_is_overhead_only_if_both_sides_are_near_the_floor(ours, eager, marked):
-    floor = {"time_us": 30, "eager_time_us": 2}
-    assert against_floor({"time_us": ours, "eager_time_us": eager}, floor)["overhead_only"] is marked
+    timed = result()
+    Times(ours, eager).fill(timed, floor=Times(30, 2))
+    assert timed.overhead_only is marked

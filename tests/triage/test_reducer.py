@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from difftest.inputs import draw
 from difftest.program import parse_program
-from difftest.results.outcomes import failure
+from difftest.results.outcomes import Outcome
 from difftest.triage.reducer import Reducer
 from difftest.triage.specimen import Specimen
 
@@ -16,6 +16,6 @@ def batch_norm(channels, statistics):
 
 def test_shapes_that_eager_would_not_check_are_not_proposed():
     start = Specimen.of(batch_norm(8, 8), draw(batch_norm(8, 8)))
-    reducer = Reducer(SimpleNamespace(device="cpu"), start, failure("crash", "it died"), "ordinary", 0)
+    reducer = Reducer(SimpleNamespace(device="cpu"), start, Outcome("crash", "it died"), "ordinary", 0)
     assert reducer.runnable(batch_norm(2, 2)) is not None
     assert reducer.runnable(batch_norm(2, 1)) is None

@@ -16,7 +16,7 @@ from jax import Array
 from torch import fx
 from torch._ops import OpOverload
 
-from difftest.aten import resolve
+from difftest.backend import resolve
 
 from ..graph import Meta
 

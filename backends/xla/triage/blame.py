@@ -5,7 +5,7 @@ from functools import partial
 
 from torch._ops import OpOverload
 
-from difftest.backend.investigation import Blame, Lab
+from difftest.backend import Blame, Lab
 
 from ..compile import Options
 from ..decompositions import OURS

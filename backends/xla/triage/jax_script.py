@@ -8,8 +8,7 @@ from dataclasses import replace
 import jax
 from torch import Tensor
 
-from difftest.backend import Target
-from difftest.backend.investigation import Script
+from difftest.backend import Script, Target
 
 from ..compile import Options
 from ..graph import Functional, Layout

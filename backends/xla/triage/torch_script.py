@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from difftest.aten.source import literal
-from difftest.backend.investigation import Script
+from difftest.backend import Script, literal
 
 from ..decompositions import in_core, is_widened
 from ..graph import Functional, Layout, Meta, Region, constant

@@ -10,6 +10,7 @@ from torch import Tensor
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.expected import Expected
 from difftest.oracle.judge.elements import Block, blocks
+from difftest.results.verdicts import Pattern
 
 # No vector unit or thread block leaves a longer remainder.
 _LONGEST_TAIL = 64
@@ -20,7 +21,10 @@ class Diagnosis:
     count: int
     total: int
     where: str
-    kind: str | None
+    is_tail: bool
+    kind: Pattern | None
+    factor: float | None
+    """Of a tensor that is scaled."""
     worst: tuple[int, ...]
     got: Any
     wanted: Any
@@ -42,7 +46,7 @@ def _number(value: Any) -> str:
     return f"{value:.9g}" if isinstance(value, float | complex) else str(value)
 
 
-def _symptoms(block: Block, dtype: torch.dtype) -> dict[str, Tensor]:
+def _symptoms(block: Block, dtype: torch.dtype) -> dict[Pattern, Tensor]:
     got, wanted = block.got, block.wanted
     if not is_inexact(dtype):
         return {"zeroed": got == 0}
@@ -60,7 +64,7 @@ def diagnose(got: Tensor, expected: Expected) -> Diagnosis | None:
     """None if every element is within its allowance."""
     shape = tuple(got.shape)
     touched = [torch.zeros(size, dtype=torch.bool) for size in shape]
-    symptoms: dict[str, int] = {}
+    symptoms: dict[Pattern, int] = {}
     count, first = 0, None
     worst: tuple[float, tuple[int, ...], Any, Any, float] | None = None
     for block in blocks(got, expected):
@@ -89,12 +93,13 @@ def diagnose(got: Tensor, expected: Expected) -> Diagnosis | None:
         return None
     from_end = got.numel() - sum(at * math.prod(shape[dim + 1 :]) for dim, at in enumerate(first))
     where, is_tail = _where(count, shape, touched, from_end)
-    kind = next((name for name, found in symptoms.items() if 2 * found > count), None)
+    factor = None
+    kind: Pattern | None = next((name for name, found in symptoms.items() if 2 * found > count), None)
     if is_tail and count > 1 and kind in (None, "zeroed"):
         kind = "tail"
     elif kind is None and (factor := uniform_scale(got, expected)) is not None:
-        kind = f"scale, by {factor:.7g}"
-    return Diagnosis(count, got.numel(), where, kind, *worst[1:])
+        kind = "scale"
+    return Diagnosis(count, got.numel(), where, is_tail, kind, factor, *worst[1:])
 
 
 def _unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:

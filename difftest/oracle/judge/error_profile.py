@@ -1,13 +1,13 @@
 """How a wrong tensor's errors are spread, in a few hundred numbers: for the report's histogram, map and table."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from difftest.oracle.judge.elements import Block, blocks
 from difftest.oracle.judge.pairs import Pair
+from difftest.results.records import ErrorProfile, WrongElement
 
 # Bin 0 is an exact result; bin n is up to 2^(n-1) ULP; the last two are anything more, and NaN or infinite.
 _BINS = 28
@@ -15,7 +15,7 @@ _MAP_ROWS, _MAP_COLUMNS = 16, 32
 _WORST = 8
 
 
-def error_profile(pair: Pair) -> dict[str, Any]:
+def error_profile(pair: Pair) -> ErrorProfile:
     """docs/results.md describes the fields."""
     shape = tuple(pair.got.shape)
     total = math.prod(shape)
@@ -24,7 +24,7 @@ def error_profile(pair: Pair) -> dict[str, Any]:
     rows, columns = min(height, _MAP_ROWS), min(width, _MAP_COLUMNS)
     histogram = torch.zeros(2 * _BINS, dtype=torch.int64)
     cells = torch.zeros(rows * columns, dtype=torch.int64)
-    worst: list[tuple[float, dict[str, Any]]] = []
+    worst: list[tuple[float, WrongElement]] = []
     start = 0
     for block in blocks(pair.got, pair.expected):
         wrong, ulps = block.wrong.flatten(), (block.error / block.spacing).flatten()
@@ -49,7 +49,7 @@ def error_profile(pair: Pair) -> dict[str, Any]:
     }
 
 
-def _element(pair: Pair, block: Block, at: int, start: int, ulps: float) -> dict[str, Any]:
+def _element(pair: Pair, block: Block, at: int, start: int, ulps: float) -> WrongElement:
     def text(tensor: Tensor) -> str:
         value = tensor.item()
         return f"{value:.9g}" if isinstance(value, float | complex) else str(value)

@@ -14,7 +14,7 @@ from difftest.oracle.expected import Distribution, Expected, Observation, Refere
 from difftest.oracle.judge import structure
 from difftest.oracle.judge.elements import Block, judged
 from difftest.oracle.judge.pairs import pairs
-from difftest.oracle.reference.compute import reference as compute_reference
+from difftest.oracle.reference import again
 from difftest.oracle.rules.positions import sample_problem
 
 _WHOLE, _PLACES = 64, 8
@@ -24,7 +24,7 @@ Subject = tuple[Literal["inputs", "outputs"], int]
 @dataclass(frozen=True)
 class Evidence:
     subject: Subject
-    aspect: Literal["values", "storage", "moments", "count", "shape", "dtype", "strides", "aliasing"]
+    aspect: Literal["values", "storage", "moments", "count", "shape", "dtype", "strides", "aliasing", "absence"]
     expected: Any
     """For values, storage and moments, a flat list of numbers."""
     tolerance: float | list[float] = 0
@@ -37,7 +37,22 @@ class Evidence:
 
 def evidence(seen: Observation, reference: Reference, layout: Observation | None) -> Evidence | None:
     """`layout` is eager's run, for a backend that promises its strides and aliasing. None if nothing is wrong."""
-    return next(_all(seen, reference, layout), None)
+    slots = sorted({*reference.gradients, *reference.absent})
+    for n in sorted(seen.absent ^ reference.absent):
+        return Evidence(("outputs", reference.forward + slots.index(n)), "absence", n in reference.absent)
+    found = next(_all(seen, reference, layout), None)
+    if found is None or found.subject[0] == "inputs":
+        return found
+    if found.aspect == "count":
+        return replace(found, expected=reference.forward + len(slots))
+    # A script's results also have the gradients that are None.
+    subject = reference.subject(found.subject[1])
+    is_gradient = subject["role"] == "gradient"
+    return (
+        replace(found, subject=("outputs", reference.forward + slots.index(subject["position"])))
+        if is_gradient
+        else found
+    )
 
 
 def _all(seen: Observation, reference: Reference, layout: Observation | None) -> Iterator[Evidence]:
@@ -48,14 +63,13 @@ def _all(seen: Observation, reference: Reference, layout: Observation | None) ->
             yield Evidence(("outputs", n), "shape", list(expected.value.shape))
         if got.dtype != expected.dtype and not (isinstance(expected.rule, Statistics) and got.dtype == torch.float32):
             yield Evidence(("outputs", n), "dtype", str(expected.dtype).removeprefix("torch."))
-    dtypes = [expected.dtype for expected in reference.outputs]
     device = next((tensor.device for tensor in (*seen.outputs, *seen.inputs)), "cpu")
     # The loosest arithmetic that still shows the fault, so that a fix passes whatever precision it works in.
     for arithmetic in (Arithmetic.NARROW, Arithmetic.CARELESS):
-        yield from _values(seen, compute_reference(reference.program, reference.inputs, device, dtypes, arithmetic))
+        yield from _values(seen, again(reference, device, arithmetic))
     yield from _memory(seen, reference)
     if layout is not None:
-        yield from _layouts(seen, layout)
+        yield from _layouts(structure.forward_only(seen, reference), structure.forward_only(layout, reference))
     yield from _values(seen, reference)
 
 
@@ -106,7 +120,7 @@ def _rounded_up(value: float) -> float:
 def _memory(seen: Observation, reference: Reference) -> Iterator[Evidence]:
     if not any(structure.memory_problems(seen, reference)):
         return
-    for n, (after, before) in enumerate(zip(seen.inputs, reference.inputs, strict=True)):
+    for n, (after, before) in enumerate(zip(seen.inputs, reference.inputs, strict=False)):
         then = storage_of(before)
         now = storage_of(after)[: len(then)].to("cpu", copy=True)
         if n in reference.written:

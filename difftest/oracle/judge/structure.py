@@ -1,15 +1,18 @@
 """What must be right about a result apart from its values: shape, dtype, layout, aliasing and untouched memory."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from difftest.aten import SHORT_NAMES
-from difftest.inputs.tensors import storage_of
+from difftest.aten import SHORT_NAMES, traits
+from difftest.inputs.tensors import share_memory, storage_of
 from difftest.oracle.expected import Expected, Observation, Reference, Statistics
 from difftest.oracle.judge.elements import passes, same_bits
+from difftest.results.records import Subject
+from difftest.results.verdicts import Structure
 
 Label = TypeVar("Label")
 
@@ -18,18 +21,31 @@ def _dtype(dtype: torch.dtype) -> str:
     return SHORT_NAMES.get(dtype, str(dtype))
 
 
-def form_problems(seen: Observation, reference: Reference) -> Iterator[str]:
+@dataclass(frozen=True)
+class Problem:
+    kind: Structure
+    text: str
+    subject: Subject | None = None
+
+
+def form_problems(seen: Observation, reference: Reference) -> Iterator[Problem]:
     """Problems that leave no values to compare."""
+    for n in sorted(seen.absent ^ reference.absent):
+        subject = Subject(role="gradient", position=n)
+        actual, right = ("None", "a tensor") if n in seen.absent else ("a tensor", "None")
+        yield Problem("absent gradient", f"{reference.label(subject)} is {actual}; in eager it is {right}", subject)
     if len(seen.outputs) != len(reference.outputs):
-        yield f"there are {len(seen.outputs)} outputs, not {len(reference.outputs)}"
+        yield Problem("shape", f"there are {len(seen.outputs)} outputs, not {len(reference.outputs)}")
         return
     for n, (got, expected) in enumerate(zip(seen.outputs, reference.outputs, strict=True)):
+        subject = reference.subject(n)
+        label, shape = reference.label(subject), expected.value.shape
         if not isinstance(got, Tensor):
-            yield f"output {n} is {type(got).__name__}, not a tensor"
-        elif got.shape != expected.value.shape:
-            yield f"output {n} has the shape {list(got.shape)}, not {list(expected.value.shape)}"
+            yield Problem("shape", f"{label} is {type(got).__name__}, not a tensor", subject)
+        elif got.shape != shape:
+            yield Problem("shape", f"{label} has the shape {list(got.shape)}, not {list(shape)}", subject)
         elif got.dtype != expected.dtype and not (isinstance(expected.rule, Statistics) and got.dtype == torch.float32):
-            yield f"output {n} has the dtype {_dtype(got.dtype)}, not {_dtype(expected.dtype)}"
+            yield Problem("dtype", f"{label} has the dtype {_dtype(got.dtype)}, not {_dtype(expected.dtype)}", subject)
 
 
 def as_declared(after: Tensor, before: Tensor) -> Tensor:
@@ -42,20 +58,25 @@ def _unchanged(now: Tensor, then: Tensor) -> bool:
     return same_bits(now, then) or (now.is_floating_point() and passes(now, Expected(then, None, then.dtype)))
 
 
-def memory_problems(seen: Observation, reference: Reference) -> Iterator[str]:
-    strided = any("as_strided" in call.op for call in reference.program.calls)
-    for n, ((name, spec), after, before) in enumerate(
-        zip(reference.program.inputs, seen.inputs, reference.inputs, strict=True)
-    ):
+def memory_problems(seen: Observation, reference: Reference) -> Iterator[Problem]:
+    program = reference.program
+    # What is a gap to one input may be another's element.
+    may_fill_gaps = any(call.op in traits.ADDRESSES_BY_STRIDES for call in program.calls) or share_memory(
+        reference.inputs
+    )
+    # The reference of a backward pass may have constants of its own after the inputs.
+    for n, ((name, spec), after, before) in enumerate(zip(program.inputs, seen.inputs, reference.inputs, strict=False)):
+        subject = Subject(role="input", position=n)
         now, then = storage_of(after)[: spec.span], storage_of(before)[: spec.span]
         if n not in reference.written:
             if len(now) != len(then) or not _unchanged(now, then):
-                yield f"the input {name} was changed, although the program does not write to it"
-        elif spec.span > spec.numel and not strided:
+                text = f"the input {name} was changed, although the program does not write to it"
+                yield Problem("mutation", text, subject)
+        elif spec.span > spec.numel and not may_fill_gaps:
             restored = now.clone()
             as_declared(restored, before).copy_(before)
             if not _unchanged(restored, then):
-                yield f"memory in the gaps of the input {name} was overwritten"
+                yield Problem("mutation", f"memory in the gaps of the input {name} was overwritten", subject)
 
 
 def placing_strides(tensor: Tensor) -> list[int]:
@@ -75,18 +96,26 @@ def sharing(seen: Observation, names: list[Label]) -> list[Label | None]:
     return found[len(seen.inputs) :]
 
 
-def layout_problems(seen: Observation, eager: Observation, reference: Reference) -> Iterator[str]:
+def forward_only(seen: Observation, reference: Reference) -> Observation:
+    """Without the gradients, whose strides and aliasing autograd does not promise."""
+    return Observation(seen.outputs[: reference.forward], seen.inputs)
+
+
+def layout_problems(seen: Observation, eager: Observation, reference: Reference) -> Iterator[Problem]:
     """For a backend that promises eager's strides and aliasing."""
-    names = [f"the input {name}" for name, _ in reference.program.inputs]
-    for name, got, wanted in zip(names, seen.inputs, eager.inputs, strict=True):
+    seen, eager = forward_only(seen, reference), forward_only(eager, reference)
+    inputs = [Subject(role="input", position=n) for n in range(len(seen.inputs))]
+    outputs = [reference.subject(n) for n in range(len(seen.outputs))]
+    for subject, got, wanted in zip(inputs, seen.inputs, eager.inputs, strict=True):
         if got.shape != wanted.shape or placing_strides(got) != placing_strides(wanted):
             actual, right = (f"the shape {list(t.shape)} and strides {t.stride()}" for t in (got, wanted))
-            yield f"{name} ends with {actual}; in eager it has {right}"
-    names += [f"output {n}" for n in range(len(seen.outputs))]
-    for n, (theirs, ours) in enumerate(zip(sharing(seen, names), sharing(eager, names), strict=True)):
+            yield Problem("strides", f"{reference.label(subject)} ends with {actual}; in eager it has {right}", subject)
+    names = [reference.label(subject) for subject in (*inputs, *outputs)]
+    for subject, theirs, ours in zip(outputs, sharing(seen, names), sharing(eager, names), strict=True):
         if theirs != ours:
             actual, right = (f"shares storage with {who}" if who else "has its own storage" for who in (theirs, ours))
-            yield f"output {n} {actual}; in eager it {right}"
-    for n, (got, wanted) in enumerate(zip(seen.outputs, eager.outputs, strict=True)):
+            yield Problem("aliasing", f"{reference.label(subject)} {actual}; in eager it {right}", subject)
+    for subject, got, wanted in zip(outputs, seen.outputs, eager.outputs, strict=True):
         if placing_strides(got) != placing_strides(wanted):
-            yield f"output {n} has the strides {got.stride()}; in eager it has {wanted.stride()}"
+            text = f"{reference.label(subject)} has the strides {got.stride()}; in eager it has {wanted.stride()}"
+            yield Problem("strides", text, subject)

@@ -1,5 +1,29 @@
-"""What a program should give: its values in f64, each with its bound."""
+"""What a case should give: its values in f64, each with its bound."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from difftest.oracle.arithmetic import Arithmetic
+from difftest.oracle.expected import Reference
 from difftest.oracle.reference.compute import memory_needed, reference
+from difftest.oracle.reference.training import training_reference
+from difftest.program import Program
 
-__all__ = ["memory_needed", "reference"]
+__all__ = ["again", "memory_needed", "reference", "reference_of_call"]
+
+
+def reference_of_call(
+    program: Program, tensors: Sequence[Tensor], device: str, dtypes: Sequence[torch.dtype] = ()
+) -> Reference:
+    """For a program that is called once, in either mode."""
+    compute = training_reference if program.mode == "train" else reference
+    return compute(program.inlined(), tensors, device, dtypes)
+
+
+def again(known: Reference, device: torch.device | str, arithmetic: Arithmetic) -> Reference:
+    """The same reference with the bounds of another arithmetic."""
+    found = reference(known.program, known.inputs, device, [each.dtype for each in known.outputs], arithmetic)
+    return replace(found, gradients=known.gradients, absent=known.absent)

@@ -20,7 +20,7 @@ const number = (value) => (value == null ? null : Number(value));
 function loadIndex() {
   return once("cases", async () => {
     const index = await unpack("index").json();
-    index.cases = index.cases.map(([id, name, ops, models, dtypes, summary, elements, cells], position) => {
+    index.cases = index.cases.map(([id, name, mode, ops, models, dtypes, summary, elements, cells], position) => {
       ops = ops.map((op) => index.ops[op]);
       models = models.map((model) => index.models[model]);
       cells = cells.map((cell, n) => {
@@ -29,8 +29,8 @@ function loadIndex() {
         const [backend, verdict] = [index.backends[n], index.verdicts[rank]];
         return { backend, verdict, rank, ulp: number(ulp), referenceUlp: number(referenceUlp), speedup, leftOut, known, reason };
       });
-      const title = name ?? ops.map(short).join(" → ");
-      const words = [id, name, ...ops, summary, ...models, ...cells.map((cell) => cell?.reason)].join("\n").toLowerCase();
+      const title = (name ?? ops.map(short).join(" → ")) + (mode === "train" ? " (train)" : "");
+      const words = [id, name, mode, ...ops, summary, ...models, ...cells.map((cell) => cell?.reason)].join("\n").toLowerCase();
       return { id, position, title, ops, models, dtypes, summary, elements, cells, words };
     });
     index.byId = new Map(index.cases.map((each) => [each.id, each]));

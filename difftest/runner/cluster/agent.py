@@ -11,10 +11,10 @@ from difftest.cache.fingerprints import build
 from difftest.cache.folder import kernels_bound
 from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
-from difftest.processes.workers import Nursery
+from difftest.processes.nursery import Nursery
 from difftest.program import Program
 from difftest.results import Result
-from difftest.results.outcomes import Hello
+from difftest.results.hello import Hello
 from difftest.runner.cluster.uploads import Upload
 from difftest.runner.pool import Pool
 from difftest.settings import Settings

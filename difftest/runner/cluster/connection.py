@@ -5,13 +5,15 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from difftest.errors import UsageError
-from difftest.processes.workers import Stopped
+from difftest.processes.nursery import Stopped
 from difftest.results.outcomes import InternalFault
 from difftest.runner.cluster.agent import Agent
+from difftest.worker.requests import Reply
 
 _SECONDS_TO_CONNECT = 10.0
 _SECONDS_TO_CLOSE = 10.0
@@ -64,6 +66,11 @@ def _probe(address: str) -> None:
                     raise ConnectionError("the port is another service's, and a head's is usually 6379")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"no Ray cluster answers at {address}: {getattr(error, 'strerror', None) or error}") from None
+
+
+class AgentCall(Protocol):
+    def __call__(self, method: Callable[..., Reply], *args: Any, timeout: float = ...) -> Reply:
+        """Call one of `Agent`'s methods on a node."""
 
 
 class Connection:
@@ -126,15 +133,16 @@ class Connection:
         self._actors.append(actor)
         return actor
 
-    def call(self, actor: Any, method: str, *args: Any, timeout: float = float("inf")) -> Any:
+    def call(self, actor: Any, method: Callable[..., Reply], *args: Any, timeout: float = float("inf")) -> Reply:
         """Raises `NodeLost`, `InternalFault` if the method raised, or `Stopped` once the connection is closed."""
         errors, deadline = self._ray.exceptions, time.monotonic() + timeout
         try:
-            answer = self._use(getattr(actor, method).remote, *args)
+            answer = self._use(getattr(actor, method.__name__).remote, *args)
             while not self._use(self._ray.wait, [answer], timeout=_POLL)[0]:
                 if time.monotonic() > deadline:
                     raise NodeLost(f"no answer within {timeout:g} s")
-            return self._use(self._ray.get, answer)
+            reply: Reply = self._use(self._ray.get, answer)
+            return reply
         except errors.RayTaskError as error:
             raise InternalFault(str(error)) from None
         except errors.RayError as error:

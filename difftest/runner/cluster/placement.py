@@ -1,6 +1,5 @@
 """Which lane of which node takes a case, and what becomes of the case when the node is lost."""
 
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from difftest.errors import UsageError
-from difftest.runner.cluster.agent import Batch
-from difftest.runner.cluster.connection import Machine, NodeLost
+from difftest.runner.cluster.agent import Agent, Batch
+from difftest.runner.cluster.connection import AgentCall, Machine, NodeLost
 
 # A node's processes do not all die at once, so its last answer may blame a backend for the node's own end.
 GRACE = 2.0
-_KILLED = re.compile(r"SIG(KILL|TERM|HUP|INT)\b|[Kk]illed|[Tt]erminated")
 
 
 @dataclass(eq=False)
@@ -22,8 +20,7 @@ class Node:
     """One life of an agent."""
 
     machine: Machine
-    call: Callable[..., Any]
-    """Takes the name of an agent's method, and its arguments."""
+    call: AgentCall
     lanes: int = 0
     busy: set[int] = field(default_factory=set)
     claimed: bool = False
@@ -51,12 +48,12 @@ class Placement:
                 began = False
                 try:
                     if lost:
-                        node.call("ping")  # a node that is dead already says nothing against this case
+                        node.call(Agent.ping)  # a node that is dead already says nothing against this case
                     began = True
-                    batches: list[Batch] = node.call("run", number, *args)
+                    batches = node.call(Agent.run, number, *args)
                     if _suggests_dying(batches):
                         time.sleep(GRACE)
-                        node.call("ping")
+                        node.call(Agent.ping)
                     return batches
                 except NodeLost:
                     self._lose(node)
@@ -111,4 +108,4 @@ class Placement:
 
 def _suggests_dying(batches: Sequence[Batch]) -> bool:
     results = (result for results, _ in batches for result in results)
-    return any(result.verdict in ("crash", "timeout") or _KILLED.search(result.reason or "") for result in results)
+    return any(result.verdict in ("crash", "timeout") or result.transient for result in results)

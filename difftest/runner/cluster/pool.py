@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from difftest.cache.fingerprints import build
 from difftest.errors import UsageError
-from difftest.processes.workers import Stopped
+from difftest.processes.nursery import Stopped
 from difftest.program import Program
 from difftest.results import Result
-from difftest.results.outcomes import Hello, InternalFault
-from difftest.runner.cluster.agent import Batch, Offer
+from difftest.results.hello import Hello
+from difftest.results.outcomes import InternalFault
+from difftest.results.verdicts import LOST_NODES
+from difftest.runner.cluster.agent import Agent, Batch, Offer
 from difftest.runner.cluster.connection import Connection, Machine, NodeLost
 from difftest.runner.cluster.placement import KillsNodes, Node, Placement
 from difftest.runner.cluster.uploads import pack, values_of
@@ -24,7 +26,6 @@ from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.store.database import differences
 from difftest.store.merging import joined
 
-LOST_NODES = "lost nodes"
 _SECONDS_TO_PLACE = 120.0
 _MOST_REVIVALS = 10
 
@@ -96,12 +97,12 @@ class ClusterPool(Pool):
         actor = connection.place(machine, max(machine.cores, machine.gpus, self._jobs) + 2)
         node = Node(machine, functools.partial(connection.call, actor))
         try:
-            if (theirs := node.call("build", timeout=_SECONDS_TO_PLACE)) != self._build:
+            if (theirs := node.call(Agent.build, timeout=_SECONDS_TO_PLACE)) != self._build:
                 offer = Offer(problem=f"its difftest build is {theirs}, and this one is {self._build}")
             else:
-                offer = node.call("start", self._uploads, self.settings, machine.cores)
+                offer = node.call(Agent.start, self._uploads, self.settings, machine.cores)
         except InternalFault as fault:
-            offer = Offer(problem=f"difftest does not start there: {str(fault).strip().splitlines()[-1]}")
+            offer = Offer(problem=f"difftest does not start there: {fault.last_line}")
         except NodeLost:
             connection.dismiss(actor)
             raise
@@ -180,6 +181,6 @@ class ClusterPool(Pool):
             return placement.run(case, program, values_of(program), {key for key in keys if key in done})
         except KillsNodes as error:
             self._tell(f"gave up on the case {case}: {error}")
-            lost = Result(case, EAGER, "", "skipped", str(error), LOST_NODES, device=settings.device)
+            lost = Result(case, EAGER, "", "skipped", str(error), LOST_NODES, device=settings.device, mode=program.mode)
             lost = replace(lost, dtype=settings.dtype, seed=settings.seed, threads=settings.threads)
             return [([replace(lost, backend=key[1], values=key[2]) for key in keys if key not in done], {})]

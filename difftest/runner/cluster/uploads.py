@@ -23,28 +23,36 @@ class Upload:
     spec: BackendSpec
     files: dict[str, bytes]
     """By their paths within one folder."""
+    setup: tuple[dict[str, bytes], ...] = ()
+    """The same for each of its setup files."""
 
     def unpack(self, folder: Path) -> BackendSpec:
-        for name, content in self.files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-        if self.spec.name != "kernels":
-            return self.spec
-        return replace(self.spec, located=str(folder / Path(str(self.spec.argument)).name))
+        homes = [folder / f".setup-{n}" for n in range(len(self.setup))]
+        for home, files in zip([folder, *homes], [self.files, *self.setup], strict=True):
+            for name, content in files.items():
+                (home / name).parent.mkdir(parents=True, exist_ok=True)
+                (home / name).write_bytes(content)
+        setup = tuple(str(home / Path(path).name) for home, path in zip(homes, self.spec.setup, strict=True))
+        located = str(folder / Path(str(self.spec.argument)).name) if self.spec.name == "kernels" else None
+        return replace(self.spec, setup=setup, located=located)
 
 
 def pack(spec: BackendSpec) -> Upload:
+    return Upload(spec, _own_files(spec), tuple(_with_imports(Path(path).parent, [Path(path)]) for path in spec.setup))
+
+
+def _own_files(spec: BackendSpec) -> dict[str, bytes]:
     if spec.name == "kernels":
         path = Path(str(spec.argument))
         if not path.is_file():
             raise UsageError(f"the backend {spec.label} cannot run: {path} is not a Python file")
-        return Upload(spec, _with_imports(path.parent, [path]))
+        return _with_imports(path.parent, [path])
     module, _, function = (spec.argument or "").partition(":")
     if spec.name == "compile" and function:
         for folder in map(Path, [*os.environ.get("PYTHONPATH", "").split(os.pathsep), "."]):
             if files := _files_of(module, folder):
-                return Upload(spec, _with_imports(folder, files))
-    return Upload(spec, {})
+                return _with_imports(folder, files)
+    return {}
 
 
 def _files_of(module: str, folder: Path) -> list[Path]:

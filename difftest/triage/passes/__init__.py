@@ -5,6 +5,7 @@ import time
 
 from difftest.triage.passes.arguments import plain_arguments, plain_dtypes, plain_layouts
 from difftest.triage.passes.calls import drop_calls, drop_outputs
+from difftest.triage.passes.case import plain_case
 from difftest.triage.passes.sizes import drop_dimensions, shrink_all, shrink_each
 from difftest.triage.passes.values import simplify_values
 from difftest.triage.reducer import OutOfTime, Reducer
@@ -17,7 +18,7 @@ _GRACE = 10
 def reduce(reducer: Reducer) -> bool:
     """Returns whether it ended because nothing simpler fails, and not for want of time."""
     try:
-        for step in (drop_outputs, drop_calls, shrink_all, plain_layouts, plain_dtypes, plain_arguments):
+        for step in (plain_case, drop_outputs, drop_calls, shrink_all, plain_layouts, plain_dtypes, plain_arguments):
             step(reducer)
         reducer.strict = False
         _to_a_standstill(reducer)
@@ -40,7 +41,7 @@ def _to_a_standstill(reducer: Reducer) -> None:
     steps = (shrink_all, shrink_each, drop_dimensions, drop_outputs, drop_calls, plain_layouts, plain_dtypes)
     idle = 0
     while True:
-        for step in (*steps, plain_arguments):
+        for step in (*steps, plain_arguments, plain_case):
             before = reducer.best
             stale = [topic for topic in reducer.needs if topic.startswith(f"{step.__name__} ")]
             earlier = {topic: reducer.needs.pop(topic) for topic in stale}
@@ -50,5 +51,5 @@ def _to_a_standstill(reducer: Reducer) -> None:
                 reducer.needs = (earlier if reducer.best is before else {}) | reducer.needs
                 raise
             idle = idle + 1 if reducer.best is before else 0
-            if idle > len(steps):
+            if idle > len(steps) + 1:
                 return

@@ -1,6 +1,5 @@
 """Fewer outputs and fewer calls."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from difftest.aten import SHORT_NAMES, written
 from difftest.aten.shapes import Shapes
+from difftest.inputs.domains import is_inexact
 from difftest.program import Program, Ref, TensorSpec
 from difftest.program.model import dense_strides
 from difftest.triage.reducer import Answer, Reducer
@@ -17,9 +17,11 @@ from difftest.triage.specimen import Specimen
 
 
 def pruned(program: Program) -> Program:
-    """Without the inputs that nothing uses."""
+    """Without the inputs and numbers that nothing uses."""
     used = {name for call in program.calls for name in call.uses} | set(program.outputs)
-    return replace(program, inputs=tuple((name, spec) for name, spec in program.inputs if name in used))
+    used |= {spec.shares for name, spec in program.inputs if spec.shares and name in used}
+    inputs = tuple((name, spec) for name, spec in program.inputs if name in used)
+    return replace(program, inputs=inputs, numbers=tuple(each for each in program.numbers if each[0] in used))
 
 
 def _returning(specimen: Specimen, outputs: tuple[str, ...]) -> Program:
@@ -35,8 +37,10 @@ def _returning(specimen: Specimen, outputs: tuple[str, ...]) -> Program:
 
 def drop_outputs(reducer: Reducer) -> None:
     outputs = reducer.best.program.outputs
-    named = re.match(r"output (\d+)", reducer.outcome.fields.get("reason") or "")
-    alone = [outputs[int(named[1]) :][:1]] if named else [outputs[-1:], outputs[:1]]
+    subject = reducer.outcome.subject
+    alone = (
+        [outputs[subject["position"] :][:1]] if subject and subject["role"] == "output" else [outputs[-1:], outputs[:1]]
+    )
     if any(reducer.attempt(_returning(reducer.best, kept)) is Answer.SAME for kept in alone):
         return
     for name in outputs:
@@ -91,16 +95,17 @@ def _without(
             elif alike:
                 stand_ins[name] = Ref(alike[0])
             elif isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in SHORT_NAMES:
-                inputs.append((name, _spec(value)))
+                has_gradient = program.mode == "train" and is_inexact(value.dtype)
+                inputs.append((name, replace(_spec(value), grad=has_gradient)))
     made = [name for call in calls for name in call.names]
     used = {name for call in calls for name in call.uses}
-    if not used <= {*made, *(name for name, _ in inputs)}:
+    if not used <= {*made, *(name for name, _ in (*inputs, *program.numbers))}:
         return None
     was_used = {name for call in program.calls for name in call.uses}
     renamed = (getattr(stand_ins.get(name), "name", name) for name in program.outputs)
     loose_ends = (name for name in made if name in was_used - used)
     outputs = dict.fromkeys(name for name in (*renamed, *loose_ends) if name in made)
-    return pruned(Program(tuple(inputs), tuple(calls), tuple(outputs or made[-1:])))
+    return pruned(replace(program, inputs=tuple(inputs), calls=tuple(calls), outputs=tuple(outputs or made[-1:])))
 
 
 def _form(value: Any) -> tuple[Any, Any]:

@@ -42,6 +42,7 @@ def _knobs(program: Program) -> Iterator[_Knob]:
     else:
         yield from (_Knob(axis.size, functools.partial(_resized, resizer, key)) for key, axis in resizer.axes.items())
     sizes = [size for _, spec in program.inputs for size in spec.shape]
+    sizes += [number for _, number in program.numbers if type(number) is int and number > 1]
     sizes += [size for call in program.calls for value in _size_arguments(call).values() for size in _listed(value)]
     for size in sorted(set(sizes), reverse=True):
         yield _Knob(size, functools.partial(_remapped, program, size))
@@ -76,7 +77,8 @@ def _remapped(program: Program, old: int, new: int) -> Program:
         with_arguments(call, {name: change(v) for name, v in _size_arguments(call).items() if change(v) != v})
         for call in program.calls
     )
-    return refit_gradients(replace(program, inputs=inputs, calls=calls))
+    numbers = tuple((name, change(number) if type(number) is int else number) for name, number in program.numbers)
+    return refit_gradients(replace(program, inputs=inputs, calls=calls, numbers=numbers))
 
 
 def _one_dimension(program: Program, name: str, dim: int, size: int) -> Program:

@@ -9,8 +9,8 @@ import torch
 from lab import investigate
 
 from difftest.backend import Target
-from difftest.backend.investigation import Blame
 from difftest.program import parse_program
+from difftest.results.blame import Blame
 from difftest_backends.eager import Eager
 from difftest_backends.inductor import Inductor
 from difftest_backends.kernels import Kernels

@@ -13,9 +13,9 @@ import torch
 
 from difftest.aten import to_graph
 from difftest.backend import Target
-from difftest.backend.investigation import Blame
 from difftest.inputs import copy_of, draw
 from difftest.program import parse_program
+from difftest.results.blame import Blame
 from difftest_backends.ort import OnnxRuntime
 from difftest_backends.ort.caches import reused_tables
 from difftest_backends.ort.export import input_name

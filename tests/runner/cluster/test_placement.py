@@ -7,10 +7,10 @@ import pytest
 
 from difftest.errors import UsageError
 from difftest.results import Result
-from difftest.results.outcomes import Hello
+from difftest.results.hello import Hello
 from difftest.runner import gpus, pool
 from difftest.runner.cluster import placement
-from difftest.runner.cluster.agent import Offer
+from difftest.runner.cluster.agent import Agent, Offer
 from difftest.runner.cluster.connection import Machine, NodeLost
 from difftest.runner.cluster.placement import KillsNodes, Node, Placement
 from difftest.runner.cluster.pool import require_alike, usable
@@ -48,7 +48,7 @@ class GpuWorker:
         return Hello("cuda", "T400" if self.gpu == "7" else "A100")
 
     def call(self, *request):
-        return 0, 2**20
+        return 2**20
 
     def stop(self):
         pass
@@ -105,7 +105,7 @@ class Mortal:
         self.node = Node(Machine(name, name, 2, 0), self.call, lanes=2)
 
     def call(self, method, number=None, case=None):
-        if self.together and method == "run":
+        if self.together and method is Agent.run:
             self.together.wait(60)
             if case != "fatal":
                 self.dead.wait(60)

@@ -1,32 +1,15 @@
-"""What an adapter may add for triage. Without these methods, the blame is `unknown` and there is no reproducer.
-
-`blame(lab) -> Blame` makes the experiments that name a stage. `script(program, inputs, blame) -> Script` gives the
-heart of a standalone reproducer, even for a program that the backend raises or crashes on, or raises `Declined`.
-"""
+"""What an adapter may add for triage. Without these, the blame is `unknown` and there is no reproducer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from difftest.backend.protocol import Executable
 from difftest.program import Program
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from difftest.results import Result, Verdict
+from difftest.results.blame import Blame
 
 Fact = TypeVar("Fact")
-Project = Literal["pytorch", "pytorch-compile", "pytorch-onnx", "jax", "onnxruntime", "difftest", "other"]
-
-
-@dataclass(frozen=True)
-class Blame:
-    stage: str = "unknown"
-    detail: str = "the experiments do not decide"
-    """One line that names the pass, operator or kernel."""
-    project: Project = "other"
-    """Whose bug it is, which decides the form of the draft report."""
-    culprit: str | None = None
-    """Names a piece of code so narrow that two failures in it with one symptom are one bug, whatever their programs."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +19,13 @@ class Script:
     imports: Sequence[str]
     """Lines that go first. They may configure a library before or after importing it."""
     body: str
-    """Defines `run(inputs)`, which takes a list, returns the outputs, and leaves the inputs' final contents in it."""
+    """Defines `run(inputs)`: from the list of one call's arguments to its results. It leaves the final inputs there."""
     arrays: Literal["torch", "numpy"] = "torch"
     """Torch's tensors come with their exact strides, on the device. NumPy's arrays are dense."""
     files: Mapping[str, str | bytes] = field(default_factory=dict)
     """What goes beside the script for the reader, by file name. The script needs none of it."""
+    eager: str | None = None
+    """An expression for a function like `run` that uses eager, whose result the script then prints too."""
 
 
 class Lab(Protocol):
@@ -51,12 +36,15 @@ class Lab(Protocol):
     """
 
     program: Program
-    verdict: str
+    verdict: Verdict
     """`mismatch`, `error`, `crash` or `timeout`."""
-    reason: str
+    result: Result
 
-    def inputs(self) -> "list[Tensor]":
-        """A new copy of the inputs, on the device."""
+    def inputs(self) -> list[Any]:
+        """A new copy of the first call's arguments, on the device."""
+
+    def calls(self) -> list[list[Any]]:
+        """The same for every call."""
 
     def fails(self, name: str, build: Callable[[], Executable], *, keeps_layout: bool | None = None) -> bool | None:
         """Build and run a variant: True if it fails in the same way, False if it is right, and None if neither.
@@ -68,10 +56,16 @@ class Lab(Protocol):
         """A picklable fact that later processes need too. None if finding it kills the process."""
 
 
-@dataclass
-class Notebook:
-    """What a lab has learnt. It is kept in a file, to outlive the process."""
+@runtime_checkable
+class Blames(Protocol):
+    def blame(self, lab: Lab) -> Blame:
+        """Make the experiments that name a stage."""
 
-    experiments: dict[str, tuple[bool | None, str]] = field(default_factory=dict)
-    """By name: the answer, and the verdict with its reason."""
-    facts: dict[str, Any] = field(default_factory=dict)
+
+@runtime_checkable
+class Reproduces(Protocol):
+    def script(self, program: Program, inputs: Sequence[Any], blame: Blame) -> Script:
+        """The heart of a standalone reproducer, even for a program that the backend raises or crashes on.
+
+        `inputs` are the first call's arguments. Raise `Declined` if there can be none.
+        """

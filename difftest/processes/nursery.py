@@ -1,0 +1,98 @@
+"""Starting processes so that none outlives the run."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from difftest.processes import janitor
+from difftest.processes.forks import Forked, Template, can_fork
+
+# For starting a backend, and for difftest's own work on a case.
+PATIENCE = 1800.0
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.{} import main; main()"
+
+
+def _command(module: str, descriptor: int) -> list[str]:
+    return [sys.executable, "-c", _BOOT.format(module), json.dumps(sys.path), str(descriptor)]
+
+
+class Stopped(Exception):
+    """The run is ending, and its workers with it."""
+
+
+class Nursery:
+    """Starts workers, each in a process group of its own, and sees that none outlives the run."""
+
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="difftest-"))
+        self.closed = False
+        self._mutex = threading.RLock()
+        self._template: Template | None = None
+        command = [sys.executable, "-I", "-S", janitor.__file__, str(self.scratch)]
+        self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+
+    def _tell(self, line: str) -> None:
+        assert self._janitor.stdin is not None
+        print(line, file=self._janitor.stdin, flush=True)
+
+    def spawn(self, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+        with self._mutex:
+            if self.closed:
+                raise Stopped
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+            self._tell(f"+{process.pid}")
+            return process
+
+    def _fork(self, connection: int, log: int, environment: dict[str, str]) -> Forked | None:
+        surroundings = (environment, list(sys.path), os.getcwd())
+        with self._mutex:
+            if self._template is None:
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+                    command = _command("processes.forks", theirs.fileno())
+                    process = self.spawn(command, pass_fds=[theirs.fileno()], env=environment, **quiet)
+                self._template, self._surroundings = Template(process, ours), surroundings
+        # Libraries read their surroundings as they load.
+        return self._template.fork(connection, log, PATIENCE) if surroundings == self._surroundings else None
+
+    def worker(
+        self, connection: int, log: int, environment: dict[str, str], fork: bool
+    ) -> "subprocess.Popen[bytes] | Forked":
+        """A process that serves the connection and writes to the log."""
+        forked = self._fork(connection, log, environment) if fork and can_fork() else None
+        if forked is None:
+            command = _command("worker.main", connection)
+            return self.spawn(command, pass_fds=[connection], stdout=log, stderr=log, env=environment)
+        with self._mutex:
+            if self.closed:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(forked.pid, signal.SIGKILL)
+                raise Stopped
+            self._tell(f"+{forked.pid}")
+        return forked
+
+    def end(self, process: "subprocess.Popen[bytes] | Forked") -> None:
+        """Kill the process and whatever it started, such as a C++ compiler."""
+        with self._mutex:
+            if not self.closed:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                self._tell(f"-{process.pid}")
+        process.wait()
+
+    def close(self) -> None:
+        with self._mutex:
+            if not self.closed:
+                self.closed = True
+                self._janitor.communicate()
+                if self._template is not None:
+                    self._template.close()

@@ -1,0 +1,45 @@
+"""Who is at fault for a finding."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+# docs/triage.md says what each means.
+Stage: TypeAlias = Literal[
+    "eager",
+    "dynamo",
+    "aot-autograd",
+    "exporter",
+    "decomposition",
+    "graph-pass",
+    "hlo-pass",
+    "optimizer",
+    "lowering",
+    "codegen",
+    "kernel",
+    "backend",
+    "difftest",
+    "unknown",
+]
+Project: TypeAlias = Literal["pytorch", "pytorch-compile", "pytorch-onnx", "jax", "onnxruntime", "difftest", "other"]
+
+
+@dataclass(frozen=True)
+class Blame:
+    stage: Stage = "unknown"
+    detail: str = "the experiments do not decide"
+    """One line that names the pass, operator or kernel."""
+    project: Project = "other"
+    """Whose bug it is, which decides the form of the draft report."""
+    culprit: str | None = None
+    """Names a piece of code so narrow that two failures in it with one symptom are one bug, whatever their programs."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One variant of a failure that an adapter tried."""
+
+    name: str
+    fails: bool | None
+    """None if it does not decide."""
+    result: str
+    """Its verdict and reason."""

@@ -1,0 +1,50 @@
+"""The closed sets of words that results are made of. Each is stored as it is spelt here."""
+
+from typing import Final, Literal, TypeAlias
+
+Verdict: TypeAlias = Literal["match", "skipped", "unsupported", "imprecise", "error", "timeout", "crash", "mismatch"]
+# From the best to the worst.
+VERDICTS: tuple[Verdict, ...] = (
+    "match",
+    "skipped",
+    "unsupported",
+    "imprecise",
+    "error",
+    "timeout",
+    "crash",
+    "mismatch",
+)
+# The verdicts for which a result was held against the reference.
+COMPARED: tuple[Verdict, ...] = ("match", "imprecise", "mismatch")
+PASSED: tuple[Verdict, ...] = ("match", "imprecise")
+FINDINGS: tuple[Verdict, ...] = ("mismatch", "crash", "timeout", "error")
+
+# What a worker is doing.
+Phase: TypeAlias = Literal["starting", "being prepared", "compiling", "running", "being timed", "being checked"]
+# Only these count against --timeout.
+BACKEND_PHASES: tuple[Phase, ...] = ("compiling", "running", "being timed")
+
+# What is wrong with a result, apart from its values.
+Structure: TypeAlias = Literal["shape", "dtype", "strides", "aliasing", "mutation", "distribution", "absent gradient"]
+STRUCTURAL: tuple[Structure, ...] = (
+    "shape",
+    "dtype",
+    "strides",
+    "aliasing",
+    "mutation",
+    "distribution",
+    "absent gradient",
+)
+# What its wrong values look like.
+Pattern: TypeAlias = Literal[
+    "NaN lost", "spurious NaN", "infinity lost", "overflow", "flushed subnormals", "zeroed", "tail", "scale"
+]
+# The arithmetic that explains an imprecise result.
+Explanation: TypeAlias = Literal[
+    "flushed subnormals", "a less accurate algorithm", "narrow accumulator or intermediates", "rounded to bf16"
+]
+# Why difftest lost a result.
+Loss: TypeAlias = Literal["fault of difftest", "lost nodes"]
+INTERNAL: Final = "fault of difftest"
+LOST_NODES: Final = "lost nodes"
+Kind: TypeAlias = Structure | Pattern | Explanation | Loss

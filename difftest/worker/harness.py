@@ -1,0 +1,104 @@
+"""Calling a backend: its copies of the inputs, the phase that a failure belongs to, and what it gave back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difftest.aten import flatten
+from difftest.backend.failures import is_ours, outcome_of, poisons_device, summary
+from difftest.backend.protocol import Executable, Failed
+from difftest.inputs import copies
+from difftest.inputs.scaling import BUDGET
+from difftest.oracle.arithmetic import widened
+from difftest.oracle.expected import Observation
+from difftest.program import Program
+from difftest.results.outcomes import Poisoned
+from difftest.results.verdicts import Phase
+from difftest.settings import Settings
+
+
+class BackendRaised(Exception):
+    def __init__(self, error: BaseException, phase: Phase) -> None:
+        self.error = error
+        self.outcome = outcome_of(error, phase)
+
+
+class Harness:
+    def __init__(self, settings: Settings, device: str, announce: Callable[[Phase], None]) -> None:
+        self.settings, self.device, self.announce = settings, device, announce
+        self.budget = None if settings.full_size or device == "cuda" else BUDGET
+        self.owns_slips = True
+        """Whether an error in a bundled adapter's own code is a fault of difftest, and no verdict."""
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """At the scaled size, difftest's many small steps are quicker on one thread."""
+        torch.set_num_threads(1 if self.budget else self.settings.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self.settings.threads)
+
+    @contextmanager
+    def backend_work(self, phase: Phase) -> Iterator[None]:
+        self.announce(phase)
+        try:
+            yield
+            self.synchronise()
+        except (Exception, SystemExit) as error:
+            if poisons_device(error) or not self._device_works():
+                raise Poisoned(summary(error)) from None
+            if self.owns_slips and is_ours(error):
+                raise
+            raise BackendRaised(error, phase) from None
+        finally:
+            self.announce("being checked")
+
+    def synchronise(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def _device_works(self) -> bool:
+        try:
+            self.synchronise()
+        except RuntimeError:
+            return False
+        return True
+
+    def device_memory(self) -> int:
+        return int(torch.cuda.mem_get_info()[1])
+
+    def arguments(self, program: Program, tensors: Sequence[Tensor]) -> list[Any]:
+        """For a program that is called once: a copy of its inputs on the device, its numbers, then any cotangents."""
+        own, count = copies(tensors, self.device), len(program.inputs)
+        return [*own[:count], *(number for _, number in program.numbers), *own[count:]]
+
+    def run(self, executable: Executable, program: Program, tensors: Sequence[Tensor]) -> Observation:
+        """One call, on the backend's own copy of the tensors."""
+        own = self.arguments(program, tensors)
+        with self.backend_work("running"):
+            outputs = flatten(executable.fetch(executable.run(executable.load(own)), own))
+            for output in outputs:
+                if isinstance(output, Tensor) and output.device.type != self.device:
+                    raise Failed(f"an output is on {output.device}, not on {self.device}")
+        gradients = zip(reversed(program.gradients), reversed(outputs), strict=False)
+        return Observation(
+            [self._comparable(output) for output in outputs if output is not None],
+            [argument for argument in own if isinstance(argument, Tensor)],
+            frozenset(position for position, gradient in gradients if gradient is None),
+        )
+
+    def _comparable(self, output: Any) -> Any:
+        if isinstance(output, bool | int | float | complex):
+            dtype = {float: torch.float64, complex: torch.complex128}.get(type(output))
+            return torch.tensor(output, dtype=dtype, device=self.device)
+        if not isinstance(output, Tensor):
+            return output
+        output = output.detach() if output.requires_grad else output
+        # Summing duplicate entries in the narrow dtype would add errors that the sparse tensor does not have.
+        return (
+            output if output.layout == torch.strided else output.to(widened(output.dtype)).to_dense().to(output.dtype)
+        )

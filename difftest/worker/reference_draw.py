@@ -1,0 +1,25 @@
+"""One draw of a case, as eager's worker hands it to the others."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from difftest.inputs import Draw
+from difftest.oracle.expected import Observation, Reference
+
+
+@dataclass
+class ReferenceCall:
+    number: int
+    """Which of the program's calls it is, from 0."""
+    tensors: list[Tensor]
+    """The inputs, then any cotangents. Nothing writes to them."""
+    reference: Reference
+    eager: Observation | None
+
+
+@dataclass
+class ReferenceDraw:
+    which: Draw
+    calls: list[ReferenceCall]
+    """In order, with those at other sizes last."""

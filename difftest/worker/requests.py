@@ -1,0 +1,143 @@
+"""What the coordinator can ask of a worker. Nothing here imports torch.
+
+A request names its case, so that a new worker can take over after a crash.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from difftest.program import Program, parse_program
+from difftest.results.hello import Footprint
+from difftest.results.outcomes import Outcome
+from difftest.results.times import Times
+from difftest.worker.plan import Plan, Source
+
+if TYPE_CHECKING:
+    from difftest.worker.baseline import Baseline
+    from difftest.worker.service import Service
+
+Reply = TypeVar("Reply")
+# What a compiler is warmed up on, and whose time is the floor of a call's.
+TRIVIAL = parse_program("x = T([64], f32)\nr = aten.add.Tensor(x, x)\nreturn r")
+
+
+class Request(Generic[Reply]):
+    """It is pickled, and `answer` runs in the worker."""
+
+    def answer(self, service: "Service") -> Reply:
+        raise NotImplementedError
+
+
+def _baseline(service: "Service") -> "Baseline":
+    from difftest.worker.baseline import Baseline
+
+    assert isinstance(service, Baseline), "only eager's worker takes this request"
+    return service
+
+
+@dataclass(frozen=True)
+class Validate(Request[list[str | None]]):
+    """For each program, why the installed torch cannot call it."""
+
+    programs: Sequence[Program]
+
+    def answer(self, service: "Service") -> list[str | None]:
+        return list(map(_baseline(service).problem, self.programs))
+
+
+class DeviceMemory(Request[int]):
+    """The bytes of the worker's GPU."""
+
+    def answer(self, service: "Service") -> int:
+        return service.harness.device_memory()
+
+
+@dataclass(frozen=True)
+class MakePlan(Request[Plan]):
+    """How a case will run. It allocates no tensor."""
+
+    program: Program
+    resized: bool
+
+    def answer(self, service: "Service") -> Plan:
+        return _baseline(service).plan(self.program, self.resized)
+
+
+@dataclass(frozen=True)
+class RunEager(Request[Outcome | None]):
+    """Run eager on a draw, and keep what it gives for `Expect`. The reply is only ever a failure."""
+
+    program: Program
+    source: Source
+    resized: bool = False
+    """Some backend wants further calls, at other sizes."""
+
+    def answer(self, service: "Service") -> Outcome | None:
+        return _baseline(service).run_eager(self.program, self.source, self.resized)
+
+
+@dataclass(frozen=True)
+class Expect(Request[Outcome | None]):
+    """Compute a draw's reference, and save it at `path` for the other backends.
+
+    The reply is eager's verdict if eager ran, or a `skipped` one if there is no reference.
+    """
+
+    program: Program
+    source: Source
+    path: Path | None
+    resized: bool = False
+
+    def answer(self, service: "Service") -> Outcome | None:
+        return _baseline(service).expect(self.program, self.source, self.path, self.resized)
+
+
+@dataclass(frozen=True)
+class Check(Request[Outcome]):
+    """The verdict on the draw that `Expect` saved at `path`."""
+
+    program: Program
+    path: Path
+
+    def answer(self, service: "Service") -> Outcome:
+        return service.check(self.program, self.path)
+
+
+@dataclass(frozen=True)
+class Compile(Request[Outcome | None]):
+    """Compile ahead of `Time`, while other lanes may still work. The reply is only ever a failure."""
+
+    program: Program
+
+    def answer(self, service: "Service") -> Outcome | None:
+        return service.compile(self.program)
+
+
+@dataclass(frozen=True)
+class Time(Request[Times | Outcome]):
+    """The times of the case's first call, or the failure that prevented them."""
+
+    program: Program
+    against_eager: bool
+
+    def answer(self, service: "Service") -> Times | Outcome:
+        return service.time(self.program, self.against_eager)
+
+
+@dataclass(frozen=True)
+class Used(Request[tuple[Footprint, bool]]):
+    """What the backend has newly used, and whether this process is the one that ran the program."""
+
+    program: Program
+
+    def answer(self, service: "Service") -> tuple[Footprint, bool]:
+        return service.tracker.news(), service.holds(self.program)
+
+
+class Release(Request[None]):
+    """Give back the memory of the last case."""
+
+    def answer(self, service: "Service") -> None:
+        service.release()
