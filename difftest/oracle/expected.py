@@ -80,6 +80,9 @@ class Reference:
     absent: frozenset[int] = frozenset()
     """The inputs whose gradients were asked for, and are None."""
 
+    exemptions: frozenset[str] = frozenset()
+    """The ids of those that loosened it."""
+
     @property
     def forward(self) -> int:
         """How many outputs are not gradients."""

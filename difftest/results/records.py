@@ -128,6 +128,7 @@ class Result(_Slotted):
     signal: str | None = None
     timeout_s: float | None = None
     transient: bool = False
+    exemptions: list[str] | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -150,7 +150,9 @@ class FindEvidence(Request[Evidence | None]):
         drawn: ReferenceDraw = load(self.path)
         for call in drawn.calls:
             seen = compilation.observe(call.number, call.tensors)
-        return evidence(seen, call.reference, call.eager if service.backend.keeps_layout else None)
+        return evidence(
+            service.comparable(seen, call), call.reference, call.eager if service.backend.keeps_layout else None
+        )
 
 
 @dataclass(frozen=True)

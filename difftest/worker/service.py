@@ -19,6 +19,7 @@ from difftest.inputs import NotRunnable, Prepared, draw, prepare
 from difftest.inputs.training import cotangents
 from difftest.oracle.expected import Observation
 from difftest.oracle.judge import judge
+from difftest.oracle.rules.derivatives import excused
 from difftest.program import Program, format_program
 from difftest.program.printing import format_changes
 from difftest.results import COMPARED, PASSED
@@ -97,7 +98,13 @@ class Service:
     def judged(self, seen: Observation, call: ReferenceCall, keeps_layout: bool | None = None) -> Outcome:
         keeps_layout = self.backend.keeps_layout if keeps_layout is None else keeps_layout
         with self.harness.own_work():
-            return judge(seen, call.reference, None if call.eager is seen else call.eager, keeps_layout)
+            eager = None if call.eager is seen else call.eager
+            outcome = judge(self.comparable(seen, call), call.reference, eager, keeps_layout)
+        outcome.exemptions = sorted(call.reference.exemptions) or None
+        return outcome
+
+    def comparable(self, seen: Observation, call: ReferenceCall) -> Observation:
+        return excused(seen, call.reference) if "own derivatives" in self.features else seen
 
     def outcomes(
         self, compilation: Compilation, calls: Iterable[ReferenceCall], keeps_layout: bool | None = None
