@@ -37,7 +37,6 @@ class Settings:
     timing: bool = True
     threads: int = 2
     timeout: float = 300.0
-    cache: bool = True
     in_process: bool = False
     resize: bool = True
     """Whether a backend with dynamic shapes gets further calls, at sizes of difftest's choosing."""

@@ -1,6 +1,10 @@
 """From a backend's exception to a verdict with a short reason."""
 
+import errno
+import os
 import re
+import shutil
+import tempfile
 import traceback
 
 from difftest.backend.protocol import Declined, Failed, Unsupported
@@ -20,6 +24,8 @@ _PASSING = re.compile(
     re.IGNORECASE,
 )
 _LONGEST = 500
+# A compiler removes what it had written, and a precompiled header is about this large.
+_LITTLE_ROOM = 2**29
 _OUR_PACKAGES = ("difftest", "difftest_backends")
 
 
@@ -29,11 +35,18 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
+def _words(error: BaseException) -> str:
+    try:
+        return str(error).encode(errors="backslashreplace").decode()
+    except Exception:  # its __str__ is the backend's code too
+        return ""
+
+
 def summary(error: BaseException) -> str:
     """The exception's own words, without wrappers and boilerplate."""
     error = _unwrapped(error)
     lines: list[str] = []
-    for line in re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines():
+    for line in re.sub(r"\x1b\[[0-9;]*m", "", _words(error)).splitlines():
         if _ADVICE.match(line):
             break
         lines += [line.strip()] if line.strip() else []
@@ -46,12 +59,19 @@ def summary(error: BaseException) -> str:
 
 
 def poisons_device(error: BaseException) -> bool:
-    return _STICKY.search(str(error)) is not None
+    return _STICKY.search(_words(error)) is not None
 
 
 def is_transient(error: BaseException) -> bool:
     """Whether the machine's state at the time may explain it. Libraries and compilers often say so only in words."""
     return isinstance(_unwrapped(error), MemoryError | OSError | ImportError) or bool(_PASSING.search(summary(error)))
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    """Whether it says that a disk is full, and one that the compilers write to is."""
+    folders = (tempfile.gettempdir(), os.environ.get("TORCHINDUCTOR_CACHE_DIR", ""))
+    free = (shutil.disk_usage(folder).free for folder in folders if os.path.isdir(folder))
+    return os.strerror(errno.ENOSPC) in _words(error) and min(free, default=0) < _LITTLE_ROOM
 
 
 def is_ours(error: BaseException) -> bool:
@@ -62,7 +82,11 @@ def is_ours(error: BaseException) -> bool:
     if error.__cause__ is not None:
         return is_ours(error.__cause__)
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_slip = type(error).__module__ == "builtins" and not isinstance(error, SystemExit) and not is_transient(error)
+    is_slip = (
+        type(error).__module__ == "builtins"
+        and not isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit)
+        and not is_transient(error)
+    )
     return is_slip and bool(modules) and str(modules[-1]).partition(".")[0] in _OUR_PACKAGES
 
 

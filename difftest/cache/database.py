@@ -4,36 +4,21 @@ import json
 import sqlite3
 import threading
 import time
-import uuid
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SCHEMA = """
 PRAGMA auto_vacuum = FULL;
 PRAGMA synchronous = OFF;
-CREATE TABLE IF NOT EXISTS builds (id TEXT PRIMARY KEY, key TEXT NOT NULL, used REAL NOT NULL, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, used REAL NOT NULL, value BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS entries_by_use ON entries (used);
 """
-# Machines that share a cache have a build each under one key.
-_BUILDS_PER_KEY = 8
 _PATIENCE = 10.0
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
-@dataclass
-class Build:
-    """A backend as it was installed and set up."""
-
-    id: str
-    hello: dict[str, Any]
-    stamps: dict[str, str]
-    """The state of all that its workers have been seen to use."""
 
 
 def _packed(key: str, value: Any) -> bytes:
@@ -98,35 +83,6 @@ class Cache:
     def _writable(self) -> sqlite3.Connection | None:
         return None if self.problem else self._db
 
-    def builds(self, key: str) -> list[Build]:
-        """The latest first."""
-        rows = self._rows("SELECT id, value FROM builds WHERE key = ? ORDER BY used DESC", key)
-        return [Build(name, **value) for name, packed in rows if (value := _unpacked(name, packed))]
-
-    def add_build(self, key: str, hello: dict[str, Any], stamps: Mapping[str, str]) -> Build:
-        build = Build(uuid.uuid4().hex, hello, dict(stamps))
-        with self._guarded():
-            if db := self._writable():
-                value = _packed(build.id, {"hello": hello, "stamps": build.stamps})
-                db.execute("INSERT INTO builds VALUES (?, ?, ?, ?)", (build.id, key, time.time(), value))
-                surplus = "SELECT id FROM builds WHERE key = ? ORDER BY used DESC LIMIT -1 OFFSET ?"
-                db.execute(f"DELETE FROM builds WHERE id IN ({surplus})", (key, _BUILDS_PER_KEY))
-        return build
-
-    def extend_build(self, build: Build, stamps: Mapping[str, str]) -> None:
-        """Add what a worker has used since. If another run saw any of it in another state, the build is dropped."""
-        build.stamps |= stamps
-        with self._guarded():
-            if db := self._writable():
-                db.execute("BEGIN IMMEDIATE")
-                with db:
-                    row = db.execute("SELECT value FROM builds WHERE id = ?", (build.id,)).fetchone()
-                    value = row and _unpacked(build.id, row[0])
-                    if value and all(value["stamps"].setdefault(name, s) == s for name, s in stamps.items()):
-                        db.execute("UPDATE builds SET value = ? WHERE id = ?", (_packed(build.id, value), build.id))
-                    else:
-                        db.execute("DELETE FROM builds WHERE id = ?", (build.id,))
-
     def get(self, key: str) -> Any:
         rows = self._rows("SELECT value FROM entries WHERE key = ?", key)
         self._used.update([key] if rows else [])
@@ -140,7 +96,7 @@ class Cache:
                 with db:
                     db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
 
-    def trim(self, bound: int, builds: Sequence[Build] = ()) -> None:
+    def trim(self, bound: int) -> None:
         """Note what this run used, then drop what was used longest ago until the file fits in `bound` bytes."""
         with self._guarded():
             if not (db := self._writable()):
@@ -149,11 +105,9 @@ class Cache:
             db.execute("BEGIN IMMEDIATE")
             with db:
                 db.executemany("UPDATE entries SET used = ? WHERE key = ?", [(now, key) for key in self._used])
-                db.executemany("UPDATE builds SET used = ? WHERE id = ?", [(now, build.id) for build in builds])
-            ages = "SELECT used FROM entries UNION ALL SELECT used FROM builds ORDER BY used"
+            ages = "SELECT used FROM entries ORDER BY used"
             while self.path.stat().st_size > bound and (times := db.execute(ages).fetchall()):
-                for table in ("entries", "builds"):
-                    db.execute(f"DELETE FROM {table} WHERE used <= ?", times[len(times) // 8])
+                db.execute("DELETE FROM entries WHERE used <= ?", times[len(times) // 8])
 
     def close(self) -> None:
         with self._mutex:

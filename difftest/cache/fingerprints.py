@@ -1,35 +1,23 @@
-"""The state of files, packages and search paths, read from their metadata: hashing torch's libraries takes seconds."""
+"""The state of files and folders: by their metadata for the caches, and by their code for comparing runs."""
 
 import functools
 import hashlib
-import importlib.util
 import json
 import os
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-from difftest import __version__
 
 _CODE = re.compile(r"\.(py|so(\.[\d.]+)?|c|cc|cpp|cu|cuh|h|hpp|jinja)$")
 _FINDABLE = re.compile(r"\.(py|pyc|pth|so(\.[\d.]+)?|dist-info|egg-info|egg-link)$")
+_DERIVED = ("__pycache__", ".git")
+# Hashing all of torch's libraries takes seconds. Their ends have the build's id and the sections' sizes.
+_ENDS = 2**20
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-@dataclass(frozen=True)
-class Stamp:
-    exact: str
-    """Changes with any write or replacement, even one that keeps the size and puts the modification time back."""
-    code: str | None
-    """Covers only code, and survives a move to another machine with the same files. None if there is no code."""
-    changed_ns: int
-    """When it last changed."""
 
 
 def _files(path: str, visited: set[tuple[int, int]]) -> Iterator[tuple[str, os.stat_result]]:
@@ -43,12 +31,20 @@ def _files(path: str, visited: set[tuple[int, int]]) -> Iterator[tuple[str, os.s
     elif (status.st_dev, status.st_ino) not in visited:
         visited.add((status.st_dev, status.st_ino))
         for name in names:
-            if name != "__pycache__" and not name.startswith("."):
+            if name not in _DERIVED:
                 yield from _files(f"{path}/{name}", visited)
 
 
-def _findable(folder: str) -> list[tuple[str, str]]:
-    """What an import or the dynamic loader could find there, and where its links lead."""
+def stamp(path: str) -> str:
+    """Of a file, or a folder with all that is in it.
+
+    It changes with any write or replacement, even one that keeps the size and puts the modification time back.
+    """
+    return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in _files(path, set())])
+
+
+def findable(folder: str) -> list[tuple[str, str]]:
+    """The names that an import or the dynamic loader could find there, and where their links lead."""
     try:
         with os.scandir(folder) as entries:
             return sorted(
@@ -60,39 +56,14 @@ def _findable(folder: str) -> list[tuple[str, str]]:
         return []
 
 
-def stamp(name: str) -> Stamp:
-    """Of a file, or a folder with all that is in it. With a final slash, only of the names that a folder offers."""
-    if name.endswith("/"):
-        return Stamp(digest(_findable(name)), None, 0)
-    files = list(_files(name, set()))
-    code = [(path, status.st_size, status.st_mtime_ns) for path, status in files if _CODE.search(path)]
-    exact = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for path, s in files]
-    return Stamp(digest(exact), digest(code) if code else None, max((s.st_ctime_ns for _, s in files), default=0))
-
-
 @functools.cache
-def _package(folder: str) -> str | None:
-    if folder == os.path.dirname(folder) or not os.path.exists(f"{folder}/__init__.py"):
-        return None
-    return _package(os.path.dirname(folder)) or folder
-
-
-def package_of(path: str) -> str:
-    """The outermost package that holds the file, or else the file. A package has headers, templates and data too."""
-    folder = os.path.dirname(path)
-    return _package(folder) or _package(os.path.dirname(folder)) or path
-
-
-@functools.cache
-def own_packages() -> list[Path]:
-    specs = map(importlib.util.find_spec, ("difftest", "difftest_backends"))
-    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
-
-
-def build() -> str:
-    """difftest's version, with a hash of its code and of its adapters', which tells edited checkouts apart."""
-    digest = hashlib.sha256()
-    for package in own_packages():
-        for path in sorted(package.rglob("*.py")):
-            digest.update(path.read_bytes())
-    return f"{__version__}+{digest.hexdigest()[:10]}"
+def code_digest(path: str) -> str:
+    """Of the code in a file or a folder. It is the same on any machine that has the same files."""
+    total = hashlib.sha256()
+    for name, status in _files(path, set()):
+        if name == path or _CODE.search(name):
+            with open(name, "rb") as file:
+                total.update(os.fsencode(f"{name.removeprefix(path)} {status.st_size}") + file.read(_ENDS))
+                file.seek(max(_ENDS, status.st_size - _ENDS))
+                total.update(file.read())
+    return total.hexdigest()[:12]

@@ -38,12 +38,6 @@ def kernels_folder() -> Path:
     return path.parent if path.parent.name == _NAME else path / _NAME
 
 
-def generated_folders() -> list[str]:
-    """Where the compilers keep what they made. Precompiled headers are always in Inductor's default folder."""
-    folders = [kernels_folder(), _inductor_default()]
-    return sorted({spelling(folder) for folder in folders for spelling in (os.path.abspath, os.path.realpath)})
-
-
 def _inductor_default() -> Path:
     try:
         user = getpass.getuser()
@@ -97,7 +91,7 @@ def use_kernel_cache() -> TextIO:
     """
     spec = importlib.util.find_spec("torch")
     torch = Path(spec.origin).parent if spec and spec.origin else None
-    name = digest(toolchain(), [stamp(str(torch / part)).exact for part in ("include", "lib") if torch])[:16]
+    name = digest(toolchain(), [stamp(str(torch / part)) for part in ("include", "lib") if torch])[:16]
     try:
         lock = _claimed(folder := kernels_folder() / name)
     except OSError:

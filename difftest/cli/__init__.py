@@ -18,7 +18,7 @@ from difftest.cli.run import run
 from difftest.cli.terminal import Status, complain
 from difftest.cli.traces import traces
 from difftest.cli.triage import triage
-from difftest.errors import UsageError
+from difftest.errors import UsageError, full_disk
 
 app = typer.Typer(
     add_completion=False,
@@ -59,7 +59,10 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(Status.BROKEN_PIPE)
-    except Exception:
+    except Exception as error:
+        if (full := full_disk(error)) is not None:
+            complain(str(full))
+            sys.exit(Status.USAGE)
         traceback.print_exc()
         complain("this is a fault of difftest itself; please report it with the traceback above")
         sys.exit(Status.INTERNAL)

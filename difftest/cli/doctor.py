@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from rich.text import Text
 
-from difftest.cache.fingerprints import build
+from difftest.cache.installation import build
 from difftest.cli.terminal import Status, print_table, say
 from difftest.registry import choose_backends
 from difftest.runner.limits import available_memory

@@ -110,14 +110,13 @@ def run(
         timing=not (no_timing or fuzzing),
         threads=threads or _default_threads(cores()),
         timeout=options.seconds("--timeout", timeout),
-        cache=not no_cache,
         in_process=in_process,
     )
     RunStore.check_writable(out or _HOME)
     _stop_on_signals()
     # A fuzzer's programs are new, a debugger wants the code to run, and a cluster's files cannot be seen from here.
     # Against a baseline, speed is judged too, and only a fresh timing will do.
-    is_plain = not (fuzzing or in_process or ray)
+    is_plain = not (fuzzing or in_process or ray or no_cache)
     reuse = Reuse(specs, settings, recalls=baseline is None or no_timing) if is_plain else None
     with (
         nullcontext() if reuse is None else closing(reuse),

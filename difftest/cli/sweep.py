@@ -14,7 +14,7 @@ from difftest.cli.terminal import say
 from difftest.program import Program
 from difftest.report.wording import counted
 from difftest.results import CaseRecord, Result
-from difftest.runner.identity import identity, record
+from difftest.runner.identity import identity, other_variables, record
 from difftest.runner.lane import Sink
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, BackendSpec
@@ -52,12 +52,13 @@ class Sweep:
             "invalid": [str(problem) for problem in chosen.problems],
         }
         records = {case.id: record(case) for case in cases}
+        pool.hash_libraries()
         who = identity(pool.settings, self.specs, pool.hellos, chosen.cases) | dict(more)
         who |= {SHARD: str(chosen.shard)} if chosen.shard else {}
-        stored = self.store.begin(who, about, records.values())
+        stored = self.store.begin(who, about, records.values(), other_variables(self.specs, pool.hellos))
         self.records, self.done = stored.cases | records, {result.key for result in stored.results}
         if self.reuse is not None:
-            self.reuse.begin(pool.hellos, self.store.folder, resumed=bool(self.done))
+            self.reuse.begin(pool.hellos)
             pool.witness = self.reuse.case_ended
         say(f"{what} on {', '.join(pool.hellos)}; {hello.device} ({hello.hardware}); into {self.store.folder}")
         if self.done:

@@ -94,7 +94,6 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
         timing=False,
         threads=identity["threads"],
         timeout=timeout,
-        cache=False,
         resize=False,
     )
     with Pool(specs, settings) as pool:

@@ -10,6 +10,34 @@ import shutil
 import signal
 import sys
 
+MARKER = "DIFFTEST_WORKER"
+
+
+def marker(leader: int, scratch: str) -> dict[str, str]:
+    """A variable that the programs which a worker starts inherit. It finds them once they have lost their parent."""
+    return {MARKER: f"{leader}:{scratch}"}
+
+
+def _offspring(leader: int, scratch: str) -> set[int]:
+    """On Linux, what the process has started, even in a session of its own."""
+    entry = os.fsencode(f"{MARKER}={marker(leader, scratch)[MARKER]}")
+    parents, found = {}, {leader}
+    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as status:
+            parents[int(name)] = int(status.read().rpartition(b")")[2].split()[1])
+            with open(f"/proc/{name}/environ", "rb") as environment:
+                found |= {int(name)} if entry in environment.read().split(b"\0") else set()
+    while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= children
+    return found - {leader}
+
+
+def end(leader: int, scratch: str) -> None:
+    """Kill the process's group, and whatever else it started."""
+    for pid in (-leader, *_offspring(leader, scratch)):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
 
 def main(scratch: str) -> None:
     for number in (signal.SIGINT, signal.SIGHUP):
@@ -18,8 +46,7 @@ def main(scratch: str) -> None:
     for line in sys.stdin:
         (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
     for group in groups:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, signal.SIGKILL)
+        end(group, scratch)
     shutil.rmtree(scratch, ignore_errors=True)
 
 

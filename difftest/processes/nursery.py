@@ -80,12 +80,14 @@ class Nursery:
             self._tell(f"+{forked.pid}")
         return forked
 
+    def marker(self, process: "subprocess.Popen[bytes] | Forked") -> dict[str, str]:
+        return janitor.marker(process.pid, str(self.scratch))
+
     def end(self, process: "subprocess.Popen[bytes] | Forked") -> None:
         """Kill the process and whatever it started, such as a C++ compiler."""
         with self._mutex:
             if not self.closed:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                janitor.end(process.pid, str(self.scratch))
                 self._tell(f"-{process.pid}")
         process.wait()
 

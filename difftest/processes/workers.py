@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,14 +13,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 import psutil
 
 from difftest.cache.kernels import use_kernel_cache
+from difftest.errors import UsageError
 from difftest.processes.forks import Forked
+from difftest.processes.log import Log
 from difftest.processes.nursery import PATIENCE, Nursery, Stopped
 from difftest.registry import is_bundled
 from difftest.results.hello import Hello
 from difftest.results.outcomes import InternalFault, Outcome, Poisoned, WorkerLost
 from difftest.results.verdicts import BACKEND_PHASES, Phase
 from difftest.settings import BackendSpec, Settings
-from difftest.worker.replies import DeviceLost, Fault, Progress
+from difftest.worker.replies import DeviceLost, Fault, Progress, Refusal
 from difftest.worker.requests import Reply, Request
 
 if TYPE_CHECKING:
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 _MOST_GROWTH = 2**28
 # CUDA's libraries load their kernels as they are first used, and take long to start again.
 _MOST_GROWTH_ON_CUDA = 2**30
-# Python's own last words, which follow the cause, list every kernel that the process has loaded.
-_LOG_TAIL = 2**20
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
@@ -46,7 +45,7 @@ class Worker(Protocol):
         """Raises `WorkerLost` or `InternalFault`."""
 
     def recycle(self) -> None:
-        """Between cases, give back memory."""
+        """Between cases, replace a process that has grown or whose numeric settings were changed."""
 
     def stop(self) -> None: ...
 
@@ -84,20 +83,25 @@ class ProcessWorker:
         self._nursery = nursery
         self._process: subprocess.Popen[bytes] | Forked | None = None
         self._hello = Hello()
+        self._asked = 0
+        self._is_spent = False
         self._settled_size: int | None = None
 
     def start(self) -> Hello:
         if self._process is None:
             ours, theirs = socket.socketpair()
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in stop
+            self._log = Log()
             environment = _environment(self._settings) | self._environment
-            with theirs:
-                self._process = self._nursery.worker(
-                    theirs.fileno(), self._log.fileno(), environment, fork=is_bundled(self.spec)
-                )
+            try:
+                with theirs:
+                    self._process = self._nursery.worker(
+                        theirs.fileno(), self._log.inlet, environment, fork=is_bundled(self.spec)
+                    )
+            finally:
+                os.close(self._log.inlet)
             self._connection = Connection(ours.detach())
             self._settled_size = None
-            self._hello = self._request((self.spec, self._settings), "starting")
+            self._hello = self._request((self.spec, self._settings, self._nursery.marker(self._process)), "starting")
         return self._hello
 
     def call(self, request: Request[Reply]) -> Reply:
@@ -111,26 +115,32 @@ class ProcessWorker:
 
     def _request(self, message: Any, phase: Phase) -> Any:
         assert self._process is not None
-        logged = os.fstat(self._log.fileno()).st_size
+        self._log.clear()
+        self._asked += 1
         try:
-            self._connection.send(message)
+            self._connection.send((self._asked, message))
             while True:
                 limit = self._settings.timeout if phase in BACKEND_PHASES else max(self._settings.timeout, PATIENCE)
                 if not self._wait(limit):
                     self.stop()
                     reason = f"no answer within {limit:g} s while {phase}"
                     raise WorkerLost(Outcome("timeout", reason, phase=phase, timeout_s=limit, fatal=True))
-                reply = self._connection.recv()
+                number, reply = self._connection.recv()
+                if number != self._asked:  # the answer to a request that was given up
+                    continue
                 if not isinstance(reply, Progress):
                     break
                 phase = reply.phase
         except (EOFError, OSError):
-            raise self._death(phase, logged) from None
+            raise self._death(phase) from None
         if isinstance(reply, DeviceLost):
             self.stop()
             raise _crash(f"the CUDA context was lost while {phase}: {reply.cause}", phase)
+        if isinstance(reply, Refusal):
+            raise UsageError(reply.message)
         if isinstance(reply, Fault):
             raise InternalFault(reply.traceback)
+        self._is_spent = reply.is_spent
         return reply.value
 
     def _wait(self, limit: float) -> bool:
@@ -143,16 +153,15 @@ class ProcessWorker:
                 return False
         return True
 
-    def _death(self, phase: Phase, logged: int) -> Exception:
+    def _death(self, phase: Phase) -> Exception:
         assert self._process is not None
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         status = self._process.returncode
-        size = os.fstat(self._log.fileno()).st_size
-        said = os.pread(self._log.fileno(), _LOG_TAIL, max(logged, size - _LOG_TAIL)).decode(errors="replace")
         self.stop()
         if self._nursery.closed:
             return Stopped()
+        said = self._log.last_words()
         name = _SIGNALS.get(-status, f"signal {-status}") if status is not None and status < 0 else None
         how = f"was killed by {name}" if name else f"exited with status {status}"
         how += " (out of memory, most likely)" if status == -signal.SIGKILL else ""
@@ -162,6 +171,8 @@ class ProcessWorker:
         )
 
     def recycle(self) -> None:
+        if self._is_spent:
+            self.stop()
         if self._process is not None:
             with contextlib.suppress(psutil.Error):
                 memory = psutil.Process(self._process.pid).memory_info()
@@ -175,7 +186,6 @@ class ProcessWorker:
             process, self._process = self._process, None
             self._nursery.end(process)
             self._connection.close()
-            self._log.close()
 
 
 class LocalWorker:

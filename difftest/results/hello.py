@@ -9,16 +9,6 @@ Feature: TypeAlias = Literal["train", "own derivatives", "calls", "dynamic"]
 
 
 @dataclass
-class Footprint:
-    """What a worker's backend has used."""
-
-    used: dict[str, bool] = field(default_factory=dict)
-    """Names for `stamp`, and whether each existed."""
-    doubt: str | None = None
-    """Why the backend may depend on more than that."""
-
-
-@dataclass
 class Hello:
     """A worker's first answer."""
 
@@ -30,4 +20,7 @@ class Hello:
     problem: str | None = None
     """Why the backend cannot run."""
     not_installed: bool = False
-    footprint: Footprint | None = None
+    other_code: dict[str, str] = field(default_factory=dict)
+    """A hash of each module that it has loaded from outside the installed packages and the libraries' checkouts."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A hash of each of its libraries, which whoever started the worker adds."""

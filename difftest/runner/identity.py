@@ -5,16 +5,31 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from difftest.cache.fingerprints import build
+from difftest.cache.environment import steering, variables
+from difftest.cache.installation import build
 from difftest.program import format_program
+from difftest.registry import is_bundled
 from difftest.results import CaseRecord
 from difftest.results.hello import Hello
+from difftest.runner.user_files import backend_files, setup_files
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case
 
 
 def file_digest(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]
+
+
+def _code(spec: BackendSpec, hello: Hello) -> dict[str, str]:
+    """A hash of each library and of each of the user's files. A version number misses an edit."""
+    files = (each for found in (backend_files(spec), *setup_files(spec)) for each in found.items())
+    return hello.code | hello.other_code | {name: hashlib.sha256(content).hexdigest()[:12] for name, content in files}
+
+
+def other_variables(specs: Sequence[BackendSpec], hellos: Mapping[str, Hello]) -> dict[str, str]:
+    """What else must not change before a run is resumed. A user's code may read any variable."""
+    has_other_code = not all(map(is_bundled, specs)) or any(hello.other_code for hello in hellos.values())
+    return variables() if has_other_code else {}
 
 
 def identity(
@@ -26,6 +41,8 @@ def identity(
         "difftest build": build(),
         "backends": list(hellos),
         "versions": {label: hello.versions for label, hello in hellos.items()},
+        "code": {spec.label: _code(spec, hellos[spec.label]) for spec in specs if spec.label in hellos},
+        "environment": steering(),
         "options": {spec.label: dict(spec.options) for spec in specs if spec.options},
         **({"setup": setup} if setup else {}),
         "device": hellos[EAGER].device,

@@ -6,20 +6,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from difftest.program import Program
+from difftest.registry import is_bundled
 from difftest.results import COMPARED, INTERNAL, Result
 from difftest.results.combining import combined, is_lasting, may_have_corrupted, weakness
-from difftest.results.hello import Footprint
 from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, skipped
 from difftest.results.times import Times
 from difftest.runner.draws import Crew, Draws, answer
 from difftest.runner.limits import Memory
 from difftest.settings import EAGER, Settings
 from difftest.worker.plan import Plan, Source
-from difftest.worker.requests import TRIVIAL, Compile, MakePlan, Release, Time, Used
+from difftest.worker.requests import TRIVIAL, Compile, MakePlan, Release, Time
 
 Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
-# Told when a case has ended: what each backend newly used, and the backends whose results another run would repeat.
-Witness = Callable[[str, Program, Mapping[str, Footprint], Collection[str]], None]
+# Told when a case has ended: the backends whose results another run would repeat.
+Witness = Callable[[str, Program, Collection[str]], None]
 
 
 @dataclass(kw_only=True)
@@ -70,7 +70,6 @@ class _CaseRun:
         self._ended = self._draws.ended
         self._speed: dict[str, Times | None] = {}
         self._plan = Plan()
-        self._asked = {EAGER}
         self._doubtful: set[str] = set()
         self._retried: set[str] = set()
         self._tainted: set[str] = set()
@@ -95,7 +94,8 @@ class _CaseRun:
                 if wanted:
                     self._profile(profile, wanted)
             if lane.witness is not None:
-                self._testify(lane.witness)
+                with lane.quiet.working():
+                    lane.witness(self._case, self._program, lane.workers.keys() - self._doubtful)
             for label in self._speed if lane.device == "cuda" or lane.settings.full_size else ():
                 with contextlib.suppress(WorkerLost):
                     lane.call(label, Release())
@@ -104,19 +104,6 @@ class _CaseRun:
 
     def _end_all(self, outcome: Outcome) -> None:
         self._ended |= dict.fromkeys(self._lane.workers.keys() - self._ended.keys(), outcome)
-
-    def _testify(self, witness: Witness) -> None:
-        lane, footprints = self._lane, {}
-        # Another backend's lost worker would be started just to be asked.
-        for label in self._asked - (self._doubtful - {EAGER}):
-            try:
-                footprints[label], ran_it = lane.call(label, Used(self._program))
-            except (WorkerLost, InternalFault):
-                self._doubtful |= set(lane.workers) if label == EAGER else {label}
-            else:
-                self._doubtful |= set() if ran_it or label == EAGER else {label}
-        with lane.quiet.working():
-            witness(self._case, self._program, footprints, lane.workers.keys() - self._doubtful)
 
     def _doubt(self, label: str, outcome: Outcome) -> None:
         """Every result rests on eager's worker, though a crash of eager's that recurs costs the others nothing."""
@@ -132,13 +119,13 @@ class _CaseRun:
         if not isinstance(found, dict):
             self._doubt(EAGER, found)
             return found
-        self._asked |= found.keys()
         if not lane.settings.in_process:
             self._tainted |= {label for label, outcome in found.items() if may_have_corrupted(outcome)}
         for label, outcome in found.items():
             self._doubt(label, outcome)
         errors = {label for label in wanted if label in found and found[label].verdict == "error"} - self._retried
-        if errors and lane.witness is not None and lane.settings.cache:
+        errors = {label for label in errors if is_bundled(lane.workers[label].spec)}
+        if errors and lane.witness is not None:
             # Mismatches and crashes have been rerun already. An error too must recur before it is cached.
             self._retried |= errors
             again = self._draws.run(source, sorted(errors - {EAGER}))

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Self
 
 from difftest.cache.folder import kernels_bound
+from difftest.cache.installation import code_of_libraries
 from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
 from difftest.processes.nursery import Nursery, Stopped
@@ -176,6 +177,11 @@ class Pool:
             return _Site(workers, gpu, self._memory)
         total = workers[EAGER].call(DeviceMemory())
         return _Site(workers, gpu, GpuMemory(total, self._memory))
+
+    def hash_libraries(self) -> None:
+        """After `start`, complete the greetings."""
+        for hello in self.hellos.values():
+            hello.code = hello.code or code_of_libraries(hello.versions)
 
     def spread(self) -> list[str]:
         """After `start`, take on the other visible GPUs too. Returns a line for each that is left out."""

@@ -6,14 +6,15 @@ import sqlite3
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from difftest.errors import UsageError
-from difftest.results import CaseRecord, KnownRecord, Result
+from difftest.results import INTERNAL, VERDICTS, CaseRecord, KnownRecord, Result
+from difftest.results.verdicts import LOST_NODES
 from difftest.store.changes import Comparison
 from difftest.store.compact import Listings, parse_results
 from difftest.store.export import RESULTS_FILE, result_line, write_results
@@ -24,6 +25,8 @@ FORMAT_VERSION = 2
 DATABASE_FILE = "run.sqlite"
 # In the meta of a folder that `difftest report` made, until a run is resumed there.
 _COPY = "copy"
+# In the meta of a run with a user's code: a hash of each environment variable.
+_VARIABLES = "variables"
 
 _SCHEMA = f"""
 BEGIN;
@@ -94,19 +97,27 @@ def _read(connection: sqlite3.Connection) -> StoredRun:
     for result in results if connection.execute("PRAGMA user_version").fetchone() == (1,) else ():
         from_format_1(result)
     code = Listings(connection.execute("SELECT case_id, backend, deflated FROM code"))
-    return StoredRun(meta, {case.id: case for case in cases}, results, code)
+    run = StoredRun(meta, {case.id: case for case in cases}, results, code)
+    if any(result.case not in run.cases or result.verdict not in VERDICTS for result in results):
+        raise ValueError("a result is damaged")
+    return run
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, ValueError, TypeError, zlib.error) as error:
+        raise UsageError(f"{path} cannot be read: {error}") from None
 
 
 def read_run(folder: Path) -> StoredRun:
     path = folder / DATABASE_FILE
     if not path.is_file():
         raise UsageError(f"{folder} is not a run's folder: it has no {DATABASE_FILE}")
-    try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
-            _check_version(connection, path)
-            run = _read(connection)
-    except (sqlite3.Error, ValueError, TypeError, zlib.error) as error:
-        raise UsageError(f"{path} cannot be read: {error}") from None
+    with _reading(path), closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
+        _check_version(connection, path)
+        run = _read(connection)
     if "identity" not in run.meta:
         raise UsageError(f"{path} holds no run: it was stopped before it began")
     return run
@@ -175,40 +186,67 @@ class RunStore:
         except OSError as error:
             raise UsageError(f"cannot write a run to {folder}: {nearest}: {error.strerror}") from None
 
-    def begin(self, identity: Mapping[str, Any], about: Mapping[str, Any], cases: Iterable[CaseRecord]) -> StoredRun:
-        """Start the run, or resume it if the folder holds the same one. Returns what was there."""
-        stored = _read(self._db)
-        found = differences(stored.meta.get("identity", identity), json.loads(json.dumps(identity)))
-        if "identity" in stored.meta and found:
-            raise UsageError(f"{self.folder} holds a run that differs in {'; '.join(found)}. Give another --out.")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """One transaction. If the disk is full or the file is damaged, none of it is stored."""
+        try:
+            with self._mutex, self._db:
+                yield
+        except (OSError, sqlite3.Error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise UsageError(f"cannot write the run in {self.folder}: {cause}. What it holds can be resumed.") from None
+
+    def begin(
+        self,
+        identity: Mapping[str, Any],
+        about: Mapping[str, Any],
+        cases: Iterable[CaseRecord],
+        variables: Mapping[str, str] | None = None,
+    ) -> StoredRun:
+        """Start the run, or resume it if the folder holds the same one, with the same `variables`.
+
+        Returns what was there, less the results that the machine's state or a fault of difftest cost.
+        """
+        with _reading(self.folder / DATABASE_FILE):
+            stored = _read(self._db)
+        if "identity" in stored.meta:
+            then, now = stored.meta.get(_VARIABLES), variables or {}
+            changed = [] if then is None else sorted({name for name, _ in then.items() ^ now.items()})
+            found = differences(stored.meta["identity"], json.loads(json.dumps(identity)))
+            if found := found or [f"the variable {name}" for name in changed]:
+                raise UsageError(f"{self.folder} holds a run that differs in {'; '.join(found)}. Give another --out.")
         self._cases = stored.cases | {case.id: case for case in cases}
-        with self._db:
-            entries = [(key, json.dumps(value)) for key, value in {**about, "identity": identity}.items()]
-            self._db.executemany("INSERT OR IGNORE INTO meta VALUES (?, ?)", entries)
+        lost = {result.key for result in stored.results if result.transient or result.kind in (INTERNAL, LOST_NODES)}
+        stored.results = [result for result in stored.results if result.key not in lost]
+        with self._writing():
+            meta = {**about, "identity": identity, _VARIABLES: variables or {}}
+            self._db.executemany(
+                "INSERT OR IGNORE INTO meta VALUES (?, ?)", [(k, json.dumps(v)) for k, v in meta.items()]
+            )
             self._db.execute("DELETE FROM meta WHERE key = ?", (_COPY,))
+            self._db.executemany("DELETE FROM results WHERE case_id = ? AND backend = ? AND profile = ?", lost)
             records = ((case.id, json.dumps(vars(case))) for case in self._cases.values())
             self._db.executemany("INSERT OR IGNORE INTO cases VALUES (?, ?)", records)
         write_results(self.folder, stored.cases, stored.results)
         return stored
 
     def add_case(self, case: CaseRecord) -> None:
-        with self._mutex, self._db:
+        with self._writing():
             self._cases[case.id] = case
             self._db.execute("INSERT INTO cases VALUES (?, ?)", (case.id, json.dumps(vars(case))))
 
     def add(self, results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
-        with self._mutex:
-            with self._db:
-                rows = [(*result.key, json.dumps(vars(result))) for result in results]
-                self._db.executemany("INSERT INTO results VALUES (?, ?, ?, ?)", rows)
-                texts = [(*key, zlib.compress(text.encode(errors="replace"))) for key, text in code.items()]
-                self._db.executemany("INSERT OR REPLACE INTO code VALUES (?, ?, ?)", texts)
-            with (self.folder / RESULTS_FILE).open("a", encoding="utf-8") as export:
-                export.writelines(result_line(self._cases[result.case], result) for result in results)
+        with self._writing():
+            rows = [(*result.key, json.dumps(vars(result))) for result in results]
+            self._db.executemany("INSERT INTO results VALUES (?, ?, ?, ?)", rows)
+            texts = [(*key, zlib.compress(text.encode(errors="replace"))) for key, text in code.items()]
+            self._db.executemany("INSERT OR REPLACE INTO code VALUES (?, ?, ?)", texts)
+        with self._writing(), (self.folder / RESULTS_FILE).open("a", encoding="utf-8") as export:
+            export.writelines(result_line(self._cases[result.case], result) for result in results)
 
     def annotate(self, results: Iterable[Result], meta: Mapping[str, Any]) -> None:
         """Store these results' labels of known issues, and replace these keys of the meta."""
-        with self._mutex, self._db:
+        with self._writing():
             rows = ((json.dumps(vars(result)), *result.key) for result in results)
             update = "UPDATE results SET record = ? WHERE case_id = ? AND backend = ? AND profile = ?"
             self._db.executemany(update, rows)
@@ -218,7 +256,7 @@ class RunStore:
     def close(self) -> None:
         with self._mutex:
             # Without its write-ahead log, the file can be copied alone, and read where nothing can be written.
-            with suppress(sqlite3.OperationalError):
+            with suppress(sqlite3.Error):
                 self._db.execute("PRAGMA journal_mode = DELETE")
             self._db.close()
             self._lock.close()

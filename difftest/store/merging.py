@@ -34,13 +34,14 @@ def merge(runs: Sequence[StoredRun]) -> StoredRun:
         return runs[0]
     identities = [run.meta["identity"] for run in runs]
     identity: dict[str, Any] = {key: value for key, value in identities[0].items() if key != SHARD}
-    identity["versions"] = {}
+    identity["versions"], identity["code"] = {}, {}
     for theirs in identities:
         if found := conflicts(identity, theirs):
             raise UsageError(f"these runs cannot be merged, because they differ in {'; '.join(found)}")
         for key in ("backends", "values"):
             identity[key] = list(dict.fromkeys([*identity[key], *theirs[key]]))
         identity["versions"] |= theirs["versions"]
+        identity["code"] |= theirs.get("code", {})
     notes = [*_join_shards(identity, identities), *_join_machines(identity, identities)]
     meta = runs[0].meta | {
         "identity": identity,
@@ -77,9 +78,10 @@ def missing_shards(identity: Mapping[str, Any]) -> str | None:
 
 def _essence(identity: Mapping[str, Any], backends: Iterable[str]) -> dict[str, Any]:
     """What all the parts of a run must share."""
-    kept = {key: value for key, value in identity.items() if key not in (*_PARTS, "hardware", "threads")}
+    kept = {key: value for key, value in identity.items() if key not in (*_PARTS, "hardware", "threads", "environment")}
     numerics = {key: value for key, value in identity.get("numerics", {}).items() if key != _INSTRUCTIONS}
-    return kept | {"numerics": numerics, "versions": {name: identity["versions"][name] for name in backends}}
+    libraries = {key: {name: identity.get(key, {}).get(name) for name in backends} for key in ("versions", "code")}
+    return kept | libraries | {"numerics": numerics}
 
 
 def _join_shards(identity: dict[str, Any], parts: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -110,6 +112,9 @@ def _join_machines(identity: dict[str, Any], parts: Sequence[Mapping[str, Any]])
     if len(sets := {part.get("numerics", {}).get(_INSTRUCTIONS, "") for part in parts}) > 1:
         identity["numerics"] = identity["numerics"] | {_INSTRUCTIONS: joined(sets)}
         notes.append(f"The parts used different instruction sets: {joined(sets)}. A bug may show on only one.")
+    first = parts[0].get("environment", {})
+    if changed := [each for part in parts for each in differences(first, part.get("environment", {}))]:
+        notes.append(f"The parts ran in different environments: {'; '.join(dict.fromkeys(changed))}.")
     if len(threads := sorted({part.get("threads", 0) for part in parts})) > 1:
         identity["threads"] = threads[-1]
         notes.append(f"The parts used {' or '.join(map(str, threads))} threads. Give --threads to make them alike.")

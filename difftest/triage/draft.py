@@ -9,6 +9,7 @@ from typing import Any
 
 from difftest import __version__
 from difftest.results import Result
+from difftest.text import printable
 from difftest.triage.findings import SCRIPT, Finding
 
 
@@ -133,4 +134,4 @@ def draft(
         rows = [[e.name, _ANSWERS[e.fails] + f" ({e.result[:200]})" * (e.fails is None)] for e in finding.experiments]
         parts += ["### Ablation", _table(["Experiment", "Result"], rows)]
     parts += [f"### {form.system}", _table(["", ""], _system(finding, machine))]
-    return "\n\n".join(parts) + "\n"
+    return printable("\n\n".join(parts) + "\n")

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difftest.aten import flatten
-from difftest.backend.failures import is_ours, outcome_of, poisons_device, summary
-from difftest.backend.protocol import Executable, Failed
+from difftest.backend.failures import is_ours, is_out_of_room, outcome_of, poisons_device, summary
+from difftest.backend.protocol import Executable
+from difftest.errors import UsageError
 from difftest.inputs import copies
 from difftest.inputs.scaling import BUDGET
-from difftest.oracle.arithmetic import widened
 from difftest.oracle.expected import Observation
 from difftest.program import Program
 from difftest.results.outcomes import Poisoned
 from difftest.results.verdicts import Phase
 from difftest.settings import Settings
+from difftest.worker import numerics
+from difftest.worker.outputs import comparable
 
 
 class BackendRaised(Exception):
@@ -32,6 +33,17 @@ class Harness:
         self.budget = None if settings.full_size or device == "cuda" else BUDGET
         self.owns_slips = True
         """Whether an error in a bundled adapter's own code is a fault of difftest, and no verdict."""
+        self.is_disturbed = False
+        """Whether a case has changed the numeric settings. Threads that started meanwhile may keep them for good."""
+        self._ours = self._at_start = self._theirs = numerics.current()
+
+    def backend_started(self) -> None:
+        """The numeric settings that the backend has made so far hold for all its own work, and not for ours."""
+        self._at_start = self._theirs = numerics.current()
+        numerics.change(self._theirs, self._ours)
+
+    def end_case(self) -> None:
+        self._theirs = self._at_start
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
@@ -45,16 +57,25 @@ class Harness:
     @contextmanager
     def backend_work(self, phase: Phase) -> Iterator[None]:
         self.announce(phase)
+        numerics.change(self._ours, self._theirs)
         try:
             yield
             self.synchronise()
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, KeyboardInterrupt, GeneratorExit) as error:
+            if isinstance(error, KeyboardInterrupt) and self.settings.in_process:
+                raise
+            if is_out_of_room(error):
+                raise UsageError(f"a disk is full: {summary(error)}. Make room, then run it again.") from None
             if poisons_device(error) or not self._device_works():
                 raise Poisoned(summary(error)) from None
             if self.owns_slips and is_ours(error):
                 raise
             raise BackendRaised(error, phase) from None
         finally:
+            self._theirs = numerics.current()
+            self.is_disturbed |= self._theirs != self._at_start
+            numerics.change(self._theirs, self._ours)
+            torch.set_num_threads(self.settings.threads)
             self.announce("being checked")
 
     def synchronise(self) -> None:
@@ -80,25 +101,10 @@ class Harness:
         """One call, on the backend's own copy of the tensors."""
         own = self.arguments(program, tensors)
         with self.backend_work("running"):
-            outputs = flatten(executable.fetch(executable.run(executable.load(own)), own))
-            for output in outputs:
-                if isinstance(output, Tensor) and output.device.type != self.device:
-                    raise Failed(f"an output is on {output.device}, not on {self.device}")
+            outputs = comparable(executable.fetch(executable.run(executable.load(own)), own), self.device)
         gradients = zip(reversed(program.gradients), reversed(outputs), strict=False)
         return Observation(
-            [self._comparable(output) for output in outputs if output is not None],
+            [output for output in outputs if output is not None],
             [argument for argument in own if isinstance(argument, Tensor)],
             frozenset(position for position, gradient in gradients if gradient is None),
-        )
-
-    def _comparable(self, output: Any) -> Any:
-        if isinstance(output, bool | int | float | complex):
-            dtype = {float: torch.float64, complex: torch.complex128}.get(type(output))
-            return torch.tensor(output, dtype=dtype, device=self.device)
-        if not isinstance(output, Tensor):
-            return output
-        output = output.detach() if output.requires_grad else output
-        # Summing duplicate entries in the narrow dtype would add errors that the sparse tensor does not have.
-        return (
-            output if output.layout == torch.strided else output.to(widened(output.dtype)).to_dense().to(output.dtype)
         )

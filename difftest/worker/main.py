@@ -6,44 +6,68 @@ import os
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from difftest.cache.kernels import use_kernel_cache
+from difftest.errors import UsageError, full_disk
 from difftest.results.outcomes import Poisoned
-from difftest.worker.replies import Answer, DeviceLost, Fault, Progress
+from difftest.worker.replies import Answer, DeviceLost, Fault, Progress, Refusal
 from difftest.worker.requests import Request
+
+if TYPE_CHECKING:
+    from difftest.worker.service import Service
 
 
 def main() -> None:
     serve(int(sys.argv[2]))
 
 
+class _Channel:
+    """The worker's end of the connection."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._connection, self._pid, self._number = Connection(descriptor), os.getpid(), 0
+
+    def receive(self) -> Any:
+        self._number, message = self._connection.recv()
+        return message
+
+    def send(self, reply: Progress | Answer | DeviceLost | Fault | Refusal) -> None:
+        if os.getpid() != self._pid:  # a backend has forked, and its child has come back here
+            os._exit(0)
+        self._connection.send((self._number, reply))
+
+
+def _reply(request: Request[Any], service: "Service") -> Answer | DeviceLost | Fault | Refusal:
+    try:
+        return Answer(request.answer(service), service.harness.is_disturbed)
+    except Poisoned as error:
+        return DeviceLost(str(error))
+    except Exception as error:
+        refusal = error if isinstance(error, UsageError) else full_disk(error)
+        return Fault(traceback.format_exc()) if refusal is None else Refusal(str(refusal))
+
+
 def serve(descriptor: int) -> NoReturn:
     faulthandler.enable()
-    connection = Connection(descriptor)
-    os.set_inheritable(connection.fileno(), False)
+    channel = _Channel(descriptor)
     try:
-        spec, settings = connection.recv()
+        spec, settings, marker = channel.receive()
+        os.environ.update(marker)
         # The libraries' millions of objects would otherwise be scanned again and again.
         gc.disable()
         use_kernel_cache()
         from difftest.worker.startup import open_service
 
-        service, hello = open_service(spec, settings, lambda phase: connection.send(Progress(phase)))
+        service, hello = open_service(spec, settings, lambda phase: channel.send(Progress(phase)))
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
-        connection.send(Answer(hello))
+        channel.send(Answer(hello))
         while True:
-            request: Request[Any] = connection.recv()
+            request = channel.receive()
             assert service is not None
-            reply: Answer | DeviceLost | Fault
-            try:
-                reply = Answer(request.answer(service))
-            except Poisoned as error:
-                reply = DeviceLost(str(error))
-            except Exception:
-                reply = Fault(traceback.format_exc())
-            connection.send(reply)
+            channel.send(_reply(request, service))
     except (EOFError, BrokenPipeError):
         os._exit(0)

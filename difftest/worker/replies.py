@@ -1,4 +1,7 @@
-"""What a worker sends to the coordinator: any number of `Progress`, then one of the others."""
+"""What a worker sends to the coordinator: any number of `Progress`, then one of the others.
+
+Each goes with the number of the request that it answers.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +17,8 @@ class Progress:
 @dataclass(frozen=True)
 class Answer:
     value: Any
+    is_spent: bool = False
+    """The backend has changed the process's numeric settings, so the process should take no other case."""
 
 
 @dataclass(frozen=True)
@@ -28,3 +33,10 @@ class DeviceLost:
     """The GPU can run nothing more in this process."""
 
     cause: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """No case can run until the user has mended something, such as a full disk."""
+
+    message: str

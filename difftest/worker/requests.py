@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from difftest.program import Program, parse_program
-from difftest.results.hello import Footprint
 from difftest.results.outcomes import Outcome
 from difftest.results.times import Times
 from difftest.worker.plan import Plan, Source
@@ -124,16 +123,6 @@ class Time(Request[Times | Outcome]):
 
     def answer(self, service: "Service") -> Times | Outcome:
         return service.time(self.program, self.against_eager)
-
-
-@dataclass(frozen=True)
-class Used(Request[tuple[Footprint, bool]]):
-    """What the backend has newly used, and whether this process is the one that ran the program."""
-
-    program: Program
-
-    def answer(self, service: "Service") -> tuple[Footprint, bool]:
-        return service.tracker.news(), service.holds(self.program)
 
 
 class Release(Request[None]):

@@ -14,7 +14,6 @@ from difftest.aten.shapes import Shapes, written_inputs
 from difftest.backend.eager import in_eager
 from difftest.backend.failures import summary
 from difftest.backend.protocol import Backend, Declined, HasFeatures, Unavailable
-from difftest.cache.footprint import Tracker
 from difftest.inputs import NotRunnable, Prepared, draw, prepare
 from difftest.inputs.training import cotangents
 from difftest.oracle.expected import Observation
@@ -35,8 +34,6 @@ from difftest.worker.tensor_files import load
 
 
 class Service:
-    tracker: Tracker
-
     def __init__(self, backend: Backend, harness: Harness) -> None:
         self.backend, self.harness, self.settings = backend, harness, harness.settings
         self.features: frozenset[Feature] = backend.features if isinstance(backend, HasFeatures) else frozenset()
@@ -78,6 +75,7 @@ class Service:
 
     def release(self) -> None:
         self._text = self._compilation = None
+        self.harness.end_case()
         if self.harness.budget is None:
             gc.collect()
         if self.harness.device == "cuda":

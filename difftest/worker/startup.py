@@ -14,8 +14,9 @@ import torch
 
 from difftest.backend.failures import summary
 from difftest.backend.protocol import Backend, Target, Unavailable
-from difftest.cache.footprint import Tracker
-from difftest.registry import is_bundled, registered
+from difftest.cache.fingerprints import code_digest
+from difftest.cache.installation import other_modules
+from difftest.registry import registered
 from difftest.results.hello import Hello
 from difftest.results.verdicts import Phase
 from difftest.settings import EAGER, BackendSpec, Settings
@@ -90,26 +91,31 @@ def _run_setup(path: str) -> None:
         raise Unavailable(f"--setup {path}{f':{line}' if line else ''}: {summary(error)}") from None
 
 
+def _is_generated(path: str) -> bool:
+    return path.startswith(os.environ["TORCHINDUCTOR_CACHE_DIR"] + os.sep)
+
+
 def open_service(
     spec: BackendSpec, settings: Settings, announce: Callable[[Phase], None]
 ) -> tuple[Service | None, Hello]:
     """The service, or None with the reason in the greeting."""
     try:
         device = _configure(settings)
-        tracker = Tracker(foreign=not is_bundled(spec) and not settings.in_process)
+        harness = Harness(settings, device, announce)
         for path in spec.setup:
             _run_setup(path)
-            tracker.doubt = "--setup loads other code"
         backend = _open_backend(spec, device, settings.threads)
-        if not getattr(backend, "cacheable", True):
-            tracker.doubt = "its adapter says so"
-        service = (Baseline if spec.label == EAGER else Service)(backend, Harness(settings, device, announce))
+        harness.backend_started()
+        service = (Baseline if spec.label == EAGER else Service)(backend, harness)
         versions = dict(backend.versions())
         hello = Hello(device, _hardware(device), versions, _numeric_settings(device), sorted(service.features))
         # A user's own backend, options or patch may be broken on purpose. That is a verdict, not a failure to start.
         if spec.argument is None and spec.name != EAGER:
             service.warm_up(TRIVIAL, strict=not spec.options and not spec.setup)
-        service.tracker, hello.footprint = tracker, tracker.whole()
+        harness.is_disturbed = False  # a new process would be the same
+        hello.other_code = {
+            name: code_digest(path) for name, path in other_modules().items() if not _is_generated(path)
+        }
     except ModuleNotFoundError as error:
         fix = "install difftest's cpu or cuda extra: pip install '.[cpu]' in its checkout"
         return None, Hello(problem=f"{error.name} is not installed; {fix}", not_installed=True)

@@ -24,6 +24,14 @@ def _bytes_of(storage: torch.UntypedStorage) -> Any:
 
 
 def save(value: Any, path: Path) -> None:
+    try:
+        _save(value, path)
+    except OSError as error:
+        error.filename = str(path)  # a failed write does not name its file
+        raise
+
+
+def _save(value: Any, path: Path) -> None:
     """The storages come first, then the pickle, then its length."""
     path.unlink(missing_ok=True)  # another process may still have the last one mapped
     starts: dict[int, int] = {}

@@ -1,6 +1,5 @@
 """Stamps, footprints, the database and the kernels' folder, on real files and processes but without torch."""
 
-import json
 import os
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from difftest.backend import Unsupported
 from difftest.backend.failures import outcome_of
 from difftest.cache.database import Cache
 from difftest.cache.environment import surroundings
-from difftest.cache.fingerprints import stamp
+from difftest.cache.fingerprints import code_digest, findable, stamp
 from difftest.results.combining import is_lasting
 from difftest.results.outcomes import InternalFault, Outcome
 
@@ -24,11 +23,6 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and ELF 
 def python(source, folder, **env):
     options = {"cwd": folder, "env": os.environ | {key: str(value) for key, value in env.items()}, "text": True}
     return subprocess.run([sys.executable, "-c", source], stdout=subprocess.PIPE, check=True, **options).stdout
-
-
-def footprint(action, folder):
-    source = f"from difftest.cache.footprint import Tracker\nt = Tracker(True)\n{action}\nfound = vars(t.whole())\n"
-    return json.loads(python(f"{source}import json\nprint(json.dumps(found))", folder))
 
 
 def library(path):
@@ -49,39 +43,25 @@ def test_a_stamp_sees_an_edit_that_keeps_size_and_time(tmp_path):
     time.sleep(0.02)  # the file system's clock is coarse
     header.write_text("b")
     os.utime(header, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert stamp(str(tmp_path)).exact != before.exact
+    assert stamp(str(tmp_path)) != before
 
 
 def test_a_search_path_changes_with_a_new_module_but_not_with_a_report(tmp_path):
-    before = stamp(f"{tmp_path}/")
+    before = findable(str(tmp_path))
     (tmp_path / "reports").mkdir()
-    assert stamp(f"{tmp_path}/") == before
+    assert findable(str(tmp_path)) == before
     (tmp_path / "numpy.py").touch()
-    assert stamp(f"{tmp_path}/") != before
+    assert findable(str(tmp_path)) != before
 
 
-@linux
-def test_a_footprint_has_packages_libraries_and_files_but_not_the_backends_own_output(tmp_path):
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "__init__.py").touch()
-    (tmp_path / "tiles.json").touch()
-    library(tmp_path / "libmine.so")
-    action = """
-import contextlib, ctypes, mine
-ctypes.CDLL("./libmine.so")
-open("tiles.json").close()
-open("out.txt", "w").close(), open("out.txt").close()
-with contextlib.suppress(OSError):
-    open("absent.json")
-"""
-    found = footprint(action, tmp_path)
-    own = {os.path.basename(name): existed for name, existed in found["used"].items() if str(tmp_path) in name}
-    assert own == {"mine": True, "libmine.so": True, "tiles.json": True, "absent.json": False, "": False}
-    assert found["doubt"] is None
+def test_the_hash_of_code_follows_its_content_and_not_its_place(tmp_path):
+    def package(name, text):
+        (tmp_path / name / ".libs").mkdir(parents=True)
+        (tmp_path / name / ".libs" / "lib.so").write_text(text)
+        (tmp_path / name / f"{name}.log").touch()
+        return code_digest(str(tmp_path / name))
 
-
-def test_a_backend_that_starts_a_program_is_in_doubt(tmp_path):
-    assert "starts other programs" in footprint("import subprocess\nsubprocess.run(['true'])", tmp_path)["doubt"]
+    assert package("one", "a") == package("two", "a") != package("three", "b")
 
 
 def test_any_variable_counts_unless_it_is_known_not_to(monkeypatch, tmp_path):
@@ -130,16 +110,6 @@ assert cache.problem is None, cache.problem
         assert [cache.get(f"{who} 49") for who in "abc"] == [49] * 3
 
 
-def test_a_build_that_two_runs_saw_differently_is_dropped(tmp_path):
-    with closing(Cache(tmp_path)) as one, closing(Cache(tmp_path)) as other:
-        build = one.add_build("key", {}, {"torch": "1"})
-        (same,) = other.builds("key")
-        one.extend_build(build, {"helper.py": "old"})
-        assert other.builds("key")[0].stamps == {"torch": "1", "helper.py": "old"}
-        other.extend_build(same, {"helper.py": "new"})
-        assert one.builds("key") == []
-
-
 def test_a_damaged_database_is_replaced_and_an_unwritable_one_is_done_without(tmp_path):
     with closing(Cache(tmp_path)) as cache:
         path = cache.path
@@ -147,8 +117,7 @@ def test_a_damaged_database_is_replaced_and_an_unwritable_one_is_done_without(tm
     for folder, kept in ((tmp_path, 1), (path / "below a file", None)):
         with closing(Cache(folder)) as cache:
             cache.put({"key": 1})
-            cache.extend_build(cache.add_build("key", {}, {}), {"file": "stamp"})
-            cache.trim(2**20)
+                cache.trim(2**20)
             assert (cache.get("key"), cache.problem is None) == (kept, kept is not None)
 
 

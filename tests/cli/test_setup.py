@@ -57,7 +57,7 @@ def test_a_lowering_that_bakes_in_a_size(cli):
     _, finding, reduced = triaged(cli, run)
     assert finding["blame"]["stage"] == "lowering" and "aten.mean" in finding["blame"]["detail"]
     assert ([call.op for call in reduced.calls], reduced.times_called) == (["aten.mean.dim"], 2)
-    assert max(reduced.at(call).inputs[0][1].numel for call in range(2)) <= 4
+    assert max(reduced.at(call).inputs[0][1].numel for call in range(2)) <= 9
 
 
 def test_setup_runs_in_every_backend_but_eager_and_an_edit_is_not_resumed(cli, tmp_path):

@@ -5,7 +5,7 @@ import torch
 from lab import check
 
 from difftest.backend import Executable, Target, execute, in_eager, with_backward
-from difftest.inputs import NotRunnable, draw_calls, prepare
+from difftest.inputs import Draw, NotRunnable, draw_calls, prepare
 from difftest.program import parse_program
 from difftest_backends.eager import Eager
 from difftest_backends.torch_compile import TorchCompile
@@ -26,6 +26,7 @@ return r
 Call: x = T([9], f32), y = T([9], f32, stride=(2,))
 Call: scale = 3.0
 Call: y = T([6], f32, offset=2, shares=x)"""
+APART = CALLS.rpartition("\n")[0]
 
 
 class Altered(Eager):
@@ -44,9 +45,15 @@ def with_results(change):
     return Altered(lambda run, arguments: change(*run(arguments)))
 
 
-@pytest.mark.parametrize("text", [GATE, CALLS, "Mode: train\nx = T([9], f32)\nr = aten.relu_.default(x)\nreturn r"])
+@pytest.mark.parametrize("text", [GATE, APART, "Mode: train\nx = T([9], f32)\nr = aten.relu_.default(x)\nreturn r"])
 def test_aot_autograd_is_right(text):
     assert check(TorchCompile(Target(argument="aot_eager")), text).verdict == "match"
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the bug is known for torch 2.13")
+def test_aot_autograd_misses_an_overlap_that_comes_in_a_later_call():
+    outcome = check(TorchCompile(Target(argument="aot_eager")), CALLS)
+    assert (outcome.verdict, outcome.call) == ("mismatch", 4)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +124,7 @@ def test_what_the_first_call_bakes_in_shows_in_a_later_one(change, call):
 
 def test_an_adapter_without_features_compiles_each_call_as_a_plain_program():
     backend = Altered(lambda run, arguments: run(arguments), features=())
-    assert check(backend, CALLS.rpartition("\n")[0] + "\nCall:").calls == 4
+    assert check(backend, APART + "\nCall:").calls == 4
     assert [(p.numbers, p.later, p.calls[0].args[1]) for p in backend.programs] == [
         ((), (), n) for n in (0.5, 0.5, 3.0)
     ]
@@ -125,8 +132,6 @@ def test_an_adapter_without_features_compiles_each_call_as_a_plain_program():
 
 
 def test_only_constants_keep_their_values_between_calls_and_draws():
-    from difftest.inputs import Draw
-
     program = parse_program(
         "x = T([8], f32)\nw = T([8], f32, constant=True)\nr = aten.mul.Tensor(x, w)\nreturn r\nCall:"
     )

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from difftest.cache.fingerprints import build
 from difftest.cache.folder import kernels_bound
+from difftest.cache.installation import build
 from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
 from difftest.processes.nursery import Nursery
@@ -56,6 +56,7 @@ class Agent:
             pool.start()
         except UsageError as error:
             return Offer(problem=str(error))
+        pool.hash_libraries()
         notes = pool.spread()
         return Offer(pool.hellos, pool.left_out, pool.most_jobs(cores), notes)
 

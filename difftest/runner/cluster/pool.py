@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from difftest.cache.fingerprints import build
+from difftest.cache.installation import build
 from difftest.errors import UsageError
 from difftest.processes.nursery import Stopped
 from difftest.program import Program
