@@ -3,14 +3,19 @@ PYTHON ?= python3
 EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+QUICK := aten backend program results store inputs worker test_registry.py ci/test_compare.py oracle/test_reasons.py
 
-.PHONY: run test lint install dev bugs gpu-check clean
+.PHONY: run quick test lint install dev bugs gpu-check clean
 
 run: install
 	$(BIN)/difftest run --backends eager,inductor,xla,onnxruntime --traces traces/models.csv --limit 12 --fail-on none
 
 test: .venv/.dev-$(EXTRA)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# What starts no compiler and no browser.
+quick: .venv/.dev-$(EXTRA)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK))
 
 lint: .venv/.dev-$(EXTRA)
 	$(BIN)/ruff check .

@@ -18,6 +18,12 @@ from difftest.sources.notation import Inexpressible, call_of, spec_of
 
 # Written-out values travel with every request to a worker.
 _MOST_VALUES = 2**18
+_PLAINER = {
+    # This is how a trace says that torch.tensor() made a constant.
+    torch.ops.aten.lift_fresh_copy.default: torch.ops.aten.clone.default,
+    # Some derivatives are zeros without memory.
+    torch.ops.aten._efficientzerotensor.default: torch.ops.aten.zeros.default,
+}
 
 
 def trace(function: Callable[..., Any], examples: Sequence[Tensor], redraw: bool) -> Program:
@@ -104,8 +110,7 @@ def _operator(op: OpOverload) -> OpOverload:
         operator_name(str(op))
     except ParseError as error:
         raise Inexpressible(error.cause) from None
-    # This is how a trace says that torch.tensor() made a constant.
-    return torch.ops.aten.clone.default if op is torch.ops.aten.lift_fresh_copy.default else op
+    return _PLAINER.get(op, op)
 
 
 def _writes(node: fx.Node) -> bool:

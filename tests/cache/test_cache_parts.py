@@ -117,7 +117,7 @@ def test_a_damaged_database_is_replaced_and_an_unwritable_one_is_done_without(tm
     for folder, kept in ((tmp_path, 1), (path / "below a file", None)):
         with closing(Cache(folder)) as cache:
             cache.put({"key": 1})
-                cache.trim(2**20)
+            cache.trim(2**20)
             assert (cache.get("key"), cache.problem is None) == (kept, kept is not None)
 
 

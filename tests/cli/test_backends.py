@@ -1,6 +1,8 @@
 """Variants, options and users' own backends."""
 
+import json
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -64,3 +66,26 @@ def test_doctor_names_each_backend_with_its_versions(cli):
     assert done.status == 0
     for backend, library in (("eager", "torch"), ("inductor", "torch"), ("xla", "jax"), ("onnxruntime", "onnxruntime")):
         assert re.search(rf"^{backend} +ready +.*{library} \d", done.stdout, re.MULTILINE)
+
+
+def example(page, marker):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if marker in block)
+
+
+def test_the_manuals_blame_and_script_serve_an_adapter_from_outside(cli, tmp_path):
+    wrong = example("backends.md", "class NumPy").replace('"aten.sin.default": np.sin', '"aten.sin.default": np.cos')
+    extras = textwrap.indent(example("backends.md", "def blame"), "    ")
+    stepwise = example("architecture.md", "class Stepwise")
+    imports = "from difftest.backend import Blame, Script, in_eager\n"
+    (tmp_path / "my_adapter.py").write_text(imports + stepwise + wrong + extras)
+    metadata = tmp_path / "my_adapter-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: my-adapter\nVersion: 1\n")
+    entries = "[difftest.backends]\nnumpy = my_adapter:NumPy\nstepwise = my_adapter:Stepwise\n"
+    (metadata / "entry_points.txt").write_text(entries)
+    sine = "Program: sin\nx = T([3], f32)\nr = aten.sin.default(x)\nreturn r\n"
+    run = cli.run(sine, "--backends", "numpy,stepwise", "--values", "normal", "--triage", env={"PYTHONPATH": tmp_path})
+    assert [result["verdict"] for result in run.results] == ["match", "mismatch", "match"]
+    (finding,) = (json.loads(path.read_text()) for path in run.out.glob("findings/*/finding.json"))
+    assert (finding["blame"]["stage"], finding["reproducer"]["confirmed"]) == ("kernel", True)

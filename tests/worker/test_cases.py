@@ -45,7 +45,10 @@ def with_results(change):
     return Altered(lambda run, arguments: change(*run(arguments)))
 
 
-@pytest.mark.parametrize("text", [GATE, APART, "Mode: train\nx = T([9], f32)\nr = aten.relu_.default(x)\nreturn r"])
+@pytest.mark.parametrize(
+    "text",
+    [GATE, APART, *(f"Mode: train\nx = T([9], f32)\nr = aten.{op}.default(x)\nreturn r" for op in ("relu_", "sgn"))],
+)
 def test_aot_autograd_is_right(text):
     assert check(TorchCompile(Target(argument="aot_eager")), text).verdict == "match"
 
