@@ -10,6 +10,7 @@ from typing import Any
 from difftest.program.model import DTYPES, Ref, Stored, Symbol, TensorSpec
 
 MAX_LINE = 1_000_000  # characters; the dataset's longest row has about 5,000
+MAX_NAME = 256
 MAX_NESTING = 16
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 2**40
@@ -54,7 +55,9 @@ _INT_RANGES = {"b8": (0, 1), "u8": (0, 255)} | {f"i{n}": (-(2 ** (n - 1)), 2 ** 
 STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
 _CLOSED_STRING = re.compile(STRING.replace("'?", "'").replace('"?', '"'))
 _NUMBER = r"(?:\d[\d_]*+\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?j?"
-_PLAIN = rf"{_NUMBER}|[^\W\d][\w.]*+|{STRING}|\S"
+# How Python prints an object that has no literal.
+_OBJECT = r"<[\w.]{1,200}+ object at 0x[\da-fA-F]{1,16}+>"
+_PLAIN = rf"{_NUMBER}|[^\W\d][\w.]*+|{STRING}|{_OBJECT}|\S"
 _PLAIN_TOKEN = re.compile(_PLAIN)
 # Rows repeat the same tensors and lists of sizes, so each of these is one token, parsed once and then looked up.
 _TOKEN = re.compile(
@@ -74,6 +77,16 @@ def quote(text: str) -> str:
 
 def line_too_long(text: str) -> ParseError:
     return ParseError(f"the line has {len(text):,} characters; the limit is {MAX_LINE:,}")
+
+
+def checked_name(what: str, name: str) -> str:
+    if len(name) > MAX_NAME:
+        raise ParseError(f"the {what}'s name {quote(name)} has {len(name):,} characters; the limit is {MAX_NAME}")
+    return name
+
+
+def unknown_dtype(name: str | None) -> ParseError:
+    return ParseError(f"unknown dtype{f' {quote(name)}' if name else ''}; the dtypes are {' '.join(DTYPES)}")
 
 
 class Reader:
@@ -129,6 +142,8 @@ class Reader:
             return self._number(token)
         if first in "'\"":
             return _string(token)
+        if token.startswith(("<torch._C.Generator ", "<torch.Generator ")):  # a replay has a generator of its own
+            return None
         if self.accept("("):
             return _construct(token, *self.arguments(depth))
         if token.isidentifier():
@@ -270,8 +285,7 @@ def _tensor(args: tuple[Any, ...], fields: dict[str, Any]) -> TensorSpec:
         raise ParseError(f"a tensor has {len(shape)} dimensions; the limit is {MAX_RANK}")
     dtype = fields["dtype"]
     if not isinstance(dtype, Symbol) or dtype.name not in DTYPES:
-        shown = f" {quote(dtype.name)}" if isinstance(dtype, Ref | Symbol) else ""
-        raise ParseError(f"unknown dtype{shown}; the dtypes are {' '.join(DTYPES)}")
+        raise unknown_dtype(dtype.name if isinstance(dtype, Ref | Symbol) else None)
     stride = None if fields.get("stride") is None else _sizes("stride", fields["stride"])
     if stride is not None and len(stride) != len(shape):
         raise ParseError(f"a tensor has {len(shape)} sizes but {len(stride)} strides")

@@ -6,7 +6,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from difftest.program.literals import CONSTANTS, MAX_LINE, STRING, ParseError, Reader, quote
+from difftest.program.literals import (
+    CONSTANTS,
+    MAX_LINE,
+    STRING,
+    ParseError,
+    Reader,
+    checked_name,
+    quote,
+    unknown_dtype,
+)
 from difftest.program.model import MODES, Call, Changes, Mode, Program, Ref, Scalar, TensorSpec, map_leaves
 from difftest.program.operators import operator_name
 
@@ -16,17 +25,18 @@ _HEADER = re.compile(r"(program|format)\s*:(.*)", re.IGNORECASE)
 _STRING_OR_COMMENT = re.compile(rf"({STRING})|#.*")
 _STRING = re.compile(STRING)
 _NUMBER = re.compile(r"[-+.\d]|(True|False|inf|nan|complex)$")
+_LIKE_A_DTYPE = re.compile(r"(?:b?f|[iuc])(?:4|8|16|32|64|128)\w*")
+# A name may hold a '#', as 'issue #123' does. A comment's stands alone.
+_COMMENT_AFTER_NAME = re.compile(r"\s#++(?:\s|$)")
 _NUMBERS = (bool, int, float, complex)
 MAX_CALLS = 64
 
 
-def parse_row(op: str, args: str) -> Program:
-    """A row of the dataset: an operator and `((arguments), {keywords})`."""
+def parse_row(op: str, args: str, kwargs: str = "") -> Program:
+    """A row of the dataset: an operator and `((arguments), {keywords})`. `kwargs` holds further keywords."""
     name = operator_name(op.strip())
-    reader = Reader(args)
-    pair = reader.value()
-    reader.finish()
-    if type(pair) is not tuple or [type(part) for part in pair] != [tuple, dict]:
+    pair = _with_keywords(_value(args), _value(kwargs)) if kwargs else _value(args)
+    if not _is_pair(pair):
         raise ParseError("args must have the form ((argument, ...), {'keyword': value, ...})")
     inputs: list[tuple[str, TensorSpec]] = []
 
@@ -38,13 +48,36 @@ def parse_row(op: str, args: str) -> Program:
             inputs.append((f"x{len(inputs)}", leaf))
             return Ref(inputs[-1][0])
         if kind is Ref:
-            raise ParseError(f"unknown name {quote(leaf.name)}")
+            is_dtype = _LIKE_A_DTYPE.fullmatch(leaf.name)
+            raise unknown_dtype(leaf.name) if is_dtype else ParseError(f"unknown name {quote(leaf.name)}")
         if kind is dict:
             raise ParseError("an argument cannot be a dict")
         return leaf
 
     call = Call(name, pair[0], tuple(pair[1].items()), "r").map_leaves(hoist)
     return Program(tuple(inputs), (call,), ("r",))
+
+
+def _value(text: str) -> Any:
+    reader = Reader(text)
+    value = reader.value()
+    reader.finish()
+    return value
+
+
+def _is_pair(value: Any) -> bool:
+    return type(value) is tuple and [type(part) for part in value] == [tuple, dict]
+
+
+def _with_keywords(args: Any, more: Any) -> tuple[Any, dict[str, Any]]:
+    """Beside keywords of their own, the args may be the positional ones alone."""
+    if type(more) is not dict:
+        raise ParseError("kwargs must have the form {'keyword': value, ...}")
+    positional, keywords = args if _is_pair(args) else (args, {})
+    for key in keywords:
+        if key in more and repr(more[key]) != repr(keywords[key]):
+            raise ParseError(f"the argument {quote(key)} has one value in args and another in kwargs")
+    return positional, keywords | more
 
 
 def parse_program(text: str) -> Program:
@@ -88,11 +121,14 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
     start = depth = 0
     for number, raw in enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
         line = raw.strip()
-        if _HEADER.match(line):
+        if header := _HEADER.match(line):
             if parts:
                 yield start, " ".join(parts)
             parts, depth = [], 0
-            yield number, re.split(r"\s#", line, maxsplit=1)[0]
+            yield (
+                number,
+                re.split(_COMMENT_AFTER_NAME if header[1].lower() == "program" else r"\s#", line, maxsplit=1)[0],
+            )
             continue
         if len(line) <= MAX_LINE:  # a longer one is refused when it is read
             line = _STRING_OR_COMMENT.sub(lambda match: match[1] or "", line).strip()
@@ -109,19 +145,20 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _build(name: str | None, start: int, body: list[tuple[int, str]]) -> tuple[int, Program | ParseError]:
-    builder = _Builder()
-    for line, statement in body:
-        try:
+    builder, line = _Builder(), start
+    try:
+        checked_name("program", name or "")
+        for line, statement in body:  # noqa: B007
             builder.add(Reader(statement))
-        except ParseError as error:
-            return line, ParseError(error.cause, line)
+    except ParseError as error:
+        return line, ParseError(error.cause, line)
     if not builder.calls:
         return start, ParseError("the program calls no operator", start)
     if builder.outputs is None:
         return start, ParseError("the program has no 'return' line", start)
     numbers, later = tuple(builder.numbers.items()), tuple(builder.later)
     return start, Program(
-        tuple(builder.inputs), tuple(builder.calls), builder.outputs, name, numbers, later, builder.mode
+        tuple(builder.inputs), tuple(builder.calls), builder.outputs, name, numbers, later, builder.mode or "eval"
     )
 
 
@@ -134,7 +171,7 @@ class _Builder:
         self.outputs: tuple[str, ...] | None = None
         self.numbers: dict[str, Scalar] = {}
         self.later: list[Changes] = []
-        self.mode: Mode = "eval"
+        self.mode: Mode | None = None
         self._current: dict[str, str] = {}
         self._taken: set[str] = set()
 
@@ -159,6 +196,8 @@ class _Builder:
         mode = next((mode for mode in MODES if mode == word.lower()), None)
         if mode is None:
             raise ParseError(f"the mode is {' or '.join(MODES)}, not {quote(word)}")
+        if self.mode not in (None, mode):
+            raise ParseError(f"the program's mode is already {self.mode}")
         reader.take()
         self.mode = mode
 
@@ -200,6 +239,8 @@ class _Builder:
         return replace(value, grad=False)
 
     def _declare(self, name: str, spec: TensorSpec) -> str:
+        if spec.shares and self._current.get(spec.shares) in dict(self.inputs):  # it may have been declared again
+            spec = replace(spec, shares=self._current[spec.shares])
         self.inputs.append((self._bind(name), spec))
         if spec.shares:
             _check_sharing(dict(self.inputs))
@@ -234,7 +275,7 @@ class _Builder:
         unique = name
         while unique in self._taken:
             unique = f"{unique}_{len(self._taken)}"
-        self._taken.add(unique)
+        self._taken.add(checked_name("variable", unique))
         self._current[name] = unique
         return unique
 

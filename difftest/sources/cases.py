@@ -42,3 +42,5 @@ class Problem:
 class Traces:
     cases: list[Case] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """What was left unread without being an error, such as an unknown column, as `FILE:LINE: text`."""

@@ -2,19 +2,20 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from difftest.program import ParseError
 from difftest.program.literals import quote
-from difftest.sources.entries import Row, Unreadable
+from difftest.sources.entries import Entry, Remark, Row, Unreadable
 
 EXPECTED = "the columns 'operator name' (or 'op_name') and 'args'"
 
 _ROLES = {
     "op": ("operatorname", "opname", "operator", "op"),
     "args": ("args", "arguments"),
+    "kwargs": ("kwargs", "kwarg", "kw", "keywords", "keywordargs", "keywordarguments"),
     "model": ("usedinmodel", "usedinmodels", "model", "models", "modelname"),
     "count": ("count", "cnt"),
     "synthetic": ("issynthetic", "synthetic"),
@@ -50,12 +51,49 @@ def positions(names: Iterable[object]) -> dict[str, int]:
     return found
 
 
+def unread(names: Iterable[str]) -> Iterator[Remark]:
+    if listed := list(names):
+        more = f" and {len(listed) - 20:,} more" if len(listed) > 20 else ""
+        yield Remark(f"not read: the column{'s' * (len(listed) > 1)} {', '.join(listed[:20])}{more}")
+
+
+class Header:
+    """The names above a table's rows."""
+
+    def __init__(self, names: Sequence[object]) -> None:
+        self.positions = positions(names)
+        self.size = len(names)
+        labels = [str(name).strip() for name in names]
+        # Spreadsheets pad a header with empty cells, which name no column.
+        self._width = max(at for at, label in enumerate(labels, 1) if label)
+        self._unknown = {
+            at: quote(label) if label else f"number {at + 1}"
+            for at, label in enumerate(labels[: self._width])
+            if at not in self.positions.values()
+        }
+
+    def read(self, line: int, cells: Sequence[Any]) -> Iterator[Entry]:
+        """A row, and a remark on the unknown columns in which it is the first to hold something."""
+        if surplus := [cell for cell in cells[self._width :] if not _is_blank(cell)]:
+            cause = f"the cell {quote(str(surplus[0]))} is beyond the header's {self._width} columns"
+            yield line, ParseError(f"{cause}: is a delimiter inside a cell not quoted, or a column not named?")
+            return
+        if filled := [at for at in self._unknown if at < len(cells) and not _is_blank(cells[at])]:
+            yield from ((line, remark) for remark in unread(map(self._unknown.pop, filled)))
+        yield line, to_row({known: cells[at] for known, at in self.positions.items() if at < len(cells)})
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
 def to_row(cells: Mapping[str, Any]) -> Row | ParseError:
     """A row from its cells by role."""
     try:
         op, args = _text(cells.get("op"), "operator name"), _text(cells.get("args"), "args")
         calls = parse_count(cells.get("count"))
-        return Row(op, args, _models(cells.get("model")), 0 if _flag(cells.get("synthetic")) else calls)
+        calls = 0 if _flag(cells.get("synthetic")) else calls
+        return Row(op, args, _models(cells.get("model")), calls, _keywords(cells.get("kwargs")))
     except ParseError as error:
         return ParseError(error.cause)
 
@@ -79,6 +117,15 @@ def _text(value: Any, what: str) -> str:
     if value is None or not value.strip():
         raise ParseError(f"the row has no {what}")
     return _encodable(value.strip())
+
+
+def _keywords(value: Any) -> str:
+    if _is_blank(value):
+        return ""
+    try:
+        return _text(repr(value) if isinstance(value, dict) else value, "kwargs")
+    except RecursionError:
+        raise ParseError("the kwargs nest too deeply") from None
 
 
 def _models(value: Any) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from difftest.sources.content import PARQUET_MAGIC, decode, plain_punctuation
 from difftest.sources.delimited import header_delimiter, read_delimited
 from difftest.sources.entries import Entry, Unreadable
 from difftest.sources.logs import is_log_line, read_log
+from difftest.sources.markdown import read_markdown, starts_table
 from difftest.sources.records import is_json_line, read_json, read_parquet
 from difftest.sources.viewer import is_viewer_line, read_viewer
 
@@ -36,7 +37,7 @@ def read_entries(data: bytes, model: str | None) -> Iterator[Entry]:
     if is_json_line(head[0]):
         return read_json(lines)
     # The first line that only one format would hold decides, so that titles above it do no harm.
-    for line in head:
+    for at, line in enumerate(head):
         if len(line) > MAX_LINE:
             continue
         if is_log_line(line):
@@ -45,6 +46,8 @@ def read_entries(data: bytes, model: str | None) -> Iterator[Entry]:
             return with_counts(_read_programs(lines), lines) if captured else _read_programs(lines)
         if header_delimiter(line):
             return read_delimited(lines)
+        if starts_table(head[at : at + 3]):
+            return read_markdown(lines)
         if is_viewer_line(line):
             return read_viewer(lines)
     if _PROGRAM_HEADER.match(head[0]):
@@ -58,7 +61,7 @@ def read_entries(data: bytes, model: str | None) -> Iterator[Entry]:
         raise Unreadable(line_too_long(longest).cause)
     raise Unreadable(
         "its format is not recognised: expected an operator log, a .prog file, text from the dataset's viewer, "
-        f"or CSV, TSV, JSON or Parquet with {EXPECTED}"
+        f"or CSV, TSV, Markdown, JSON or Parquet with {EXPECTED}"
     )
 
 

@@ -27,6 +27,13 @@ def unknown_operators(ops: Iterable[str]) -> set[str]:
     return set(ops) - _declared() - RETIRED
 
 
+def with_namespace(op: str) -> str:
+    """BackendBench writes `add.Tensor`. Only torch's table can tell that from `prims.add`."""
+    if op.count(".") > 1 or op.startswith(("aten.", "aten::")):
+        return op
+    return op if unknown_operators([f"aten.{op}" if "." in op else f"aten.{op}.default"]) else f"aten.{op}"
+
+
 @functools.cache
 def _declared() -> frozenset[str]:
     spec = importlib.util.find_spec("torchgen")

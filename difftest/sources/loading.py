@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.resources
+import logging
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ from difftest.sources.logs import model_name
 from difftest.sources.merging import Collector
 from difftest.sources.values import ValueFile
 
+_MOST_REMARKS = 20
 _BUNDLED_ENDINGS = (".csv", ".prog")
 _NOT_TRACES = re.compile(
     r"\..*|.*\.safetensors|~\$.*|__(?:init__\.py|pycache__|MACOSX)|thumbs\.db|desktop\.ini"
@@ -32,6 +34,7 @@ def load(sources: Sequence[str], *, seed: int = 0, ops: Sequence[str] = ()) -> T
     """Read every source, or the bundled traces if there is none. `seed` and `ops` matter only to `opinfo`.
 
     A source that cannot be read at all raises UsageError. A bad row, or a bad file in a folder, is a Problem.
+    Remarks are also logged as warnings.
     """
     loader = _Loader()
     for source in dict.fromkeys(sources or ["bundled"]):
@@ -46,7 +49,11 @@ def load(sources: Sequence[str], *, seed: int = 0, ops: Sequence[str] = ()) -> T
                     loader.read(source)
         except (Unreadable, OSError) as error:
             raise UsageError(f"cannot read {'standard input' if source == '-' else source}: {_cause(error)}") from None
-    return loader.collector.traces()
+    traces = loader.collector.traces()
+    hidden = len(traces.remarks) - _MOST_REMARKS
+    for remark in [*traces.remarks[:_MOST_REMARKS], *[f"and {hidden:,} more such warnings"] * (hidden > 0)]:
+        logging.getLogger(__name__).warning("warning: %s", remark)
+    return traces
 
 
 @contextlib.contextmanager

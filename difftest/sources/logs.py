@@ -7,11 +7,12 @@ from pathlib import PurePath
 from difftest.program import ParseError
 from difftest.program.literals import quote
 from difftest.sources.columns import parse_count
-from difftest.sources.entries import Entry, Row
+from difftest.sources.entries import COMMENTED_OUT, Entry, Row, holds_args
 
 _SUITES = {"hf_train": "HuggingFace", "timm_train": "TIMM", "torchbench_train": "TorchBench"}
 _OPERATOR = re.compile(r"operator\s*+:(.*)", re.IGNORECASE)
 _CALL = re.compile(r"cnt\s*+:([^(]*+)(.*)", re.IGNORECASE)
+_NO_OPERATOR = ParseError("no 'Operator:' line says which operator this calls")
 _FILE_ENDING = re.compile(r"(?:_training)?(?:\.txt|\.log)?(?:\.gz)?$", re.IGNORECASE)
 
 
@@ -30,7 +31,7 @@ def is_log_line(line: str) -> bool:
 
 def read_log(lines: list[str], model: str | None) -> Iterator[Entry]:
     models = () if model is None else (model,)
-    op: str | None = None
+    op: str | ParseError = _NO_OPERATOR
     started = False
     for number, raw in enumerate(lines, 1):
         line = raw.strip()
@@ -39,15 +40,24 @@ def read_log(lines: list[str], model: str | None) -> Iterator[Entry]:
             yield number, _row(op, call[1].strip().removesuffix(","), call[2], models)
         elif operator := _OPERATOR.fullmatch(line):
             op, started = operator[1].strip(), True
-        elif line and not line.startswith("#") and (started or "((" in line):
+        elif line.startswith("#"):
+            comment = line.lstrip("# \t")
+            if _OPERATOR.match(comment) and is_log_line(comment.partition("#")[0].strip()):
+                op = ParseError(
+                    f"the 'Operator:' line above it, line {number}, is a comment, so its operator is in doubt: "
+                    "restore that line, or comment this one out too"
+                )
+            elif holds_args(comment):
+                yield number, COMMENTED_OUT
+        elif line and (started or "((" in line):
             if "((" not in line:
-                op = None  # this may be a damaged 'Operator:' line, so what follows cannot go to the one before
+                op = _NO_OPERATOR  # this may be a damaged 'Operator:' line, so what follows cannot go to the one before
             yield number, ParseError(f"expected an 'Operator:' or 'cnt:' line but found {quote(line)}")
 
 
-def _row(op: str | None, count: str, args: str, models: tuple[str, ...]) -> Row | ParseError:
-    if op is None:
-        return ParseError("no 'Operator:' line says which operator this calls")
+def _row(op: str | ParseError, count: str, args: str, models: tuple[str, ...]) -> Row | ParseError:
+    if isinstance(op, ParseError):
+        return op
     if not count or not args:
         return ParseError("a call is written 'cnt: COUNT, ((argument, ...), {...})'")
     try:

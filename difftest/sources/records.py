@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from difftest.program import ParseError
-from difftest.program.literals import MAX_LINE, line_too_long
+from difftest.program.literals import MAX_LINE, line_too_long, quote
 from difftest.sources import content
-from difftest.sources.columns import EXPECTED, is_header, positions, role, to_row
-from difftest.sources.entries import Entry, Row, Unreadable
+from difftest.sources.columns import EXPECTED, Header, is_header, positions, role, to_row, unread
+from difftest.sources.entries import COMMENTED_OUT, Entry, Remark, Unreadable, holds_args
 
+_WRAPPERS = ("rows", "data", "records", "traces")
 _KEY_OR_NEWLINE = re.compile(r'\n|"([^"\n]{1,64}+)"[ \t]*+:')
 _JSON_START = re.compile(r'\{\s*+(?:["\'\u201c\u201d}]|$)|\[\s*+(?:[{\]]|$)')
 
@@ -20,26 +21,42 @@ def is_json_line(line: str) -> bool:
 
 
 def read_json(lines: list[str]) -> Iterator[Entry]:
-    lines = ["" if line.lstrip().startswith(("#", "//")) else content.plain_delimiters(line) for line in lines]
+    comments = {n for n, line in enumerate(lines, 1) if line.lstrip().startswith(("#", "//"))}
+    yield from ((n, COMMENTED_OUT) for n in sorted(comments) if holds_args(lines[n - 1]))
+    lines = ["" if n in comments else content.plain_delimiters(line) for n, line in enumerate(lines, 1)]
     text = "\n".join(lines)
     try:
         document = _loads(text)
     except ParseError as error:
-        first, *others = filter(None, map(str.strip, lines))
-        if not others or first == "{" or first.startswith("["):
+        first, *rest = filter(None, map(str.strip, lines))
+        if not rest or first == "{" or first.startswith("["):
             raise Unreadable(str(error)) from None
         yield from _json_lines(lines)
         return
-    records = _records(document)
+    records, others = _records(document)
+    if others:
+        yield 1, Remark(f"not read: {', '.join(map(quote, others[:20]))}, beside the rows")
     numbers = _operator_lines(text)
     if len(numbers) != len(records):  # the rows have no lines of their own, so they are counted instead
         numbers = list(range(1, len(records) + 1))
-    yield from zip(numbers, map(_row, records), strict=True)
+    for number, record in zip(numbers, records, strict=True):
+        yield from _row(number, record)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The json module would keep the last of two equal keys."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value and found[key] is not value:
+            raise ParseError(f"an object in the JSON has two values for {quote(key)}")
+    return found
 
 
 def _loads(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_object)
+    except ParseError:
+        raise
     except json.JSONDecodeError as error:
         raise ParseError(
             f"invalid JSON at column {error.colno}: {error.msg.removesuffix(' at')}", error.lineno
@@ -56,30 +73,39 @@ def _json_lines(lines: list[str]) -> Iterator[Entry]:
             yield number, line_too_long(line)
         elif line.strip():
             try:
-                yield number, _row(_loads(line.rstrip().removesuffix(",")))
+                yield from _row(number, _loads(line.rstrip().removesuffix(",")))
             except ParseError as error:
                 yield number, ParseError(error.cause)
 
 
-def _records(document: Any) -> list[Any]:
-    """The rows of a list, of an object that wraps one, or of the layouts that pandas writes."""
+def _records(document: Any) -> tuple[list[Any], list[str]]:
+    """The rows of a list, of an object that wraps one, or of pandas' layouts; and the keys beside them."""
     if isinstance(document, list):
-        return document
+        return document, []
     if is_header(document):
-        known = {name: column for name, column in document.items() if role(name)}
-        if all(isinstance(column, list) for column in known.values()):
-            known = {name: dict(enumerate(column)) for name, column in known.items()}
-        if not all(isinstance(column, dict) for column in known.values()):
-            return [document]
-        keys = dict.fromkeys(key for column in known.values() for key in column)
-        return [{name: column.get(key) for name, column in known.items()} for key in keys]
-    names, data = document.get("columns"), document.get("data")
-    if isinstance(names, list) and isinstance(data, list) and is_header(names):
-        return [dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in data]
-    for key in ("rows", "data", "records", "traces"):
-        if isinstance(document.get(key), list):
-            return list(document[key])
-    raise Unreadable(f"the JSON holds no list of rows with {EXPECTED}")
+        return _by_column(document)
+    keys = [key for key in _WRAPPERS if isinstance(document.get(key), list)]
+    if not keys:
+        raise Unreadable(f"the JSON holds no list of rows with {EXPECTED}")
+    names = document.get("columns")
+    if "data" in keys and isinstance(names, list) and is_header(names):
+        rows = [(tuple(map(str, names)), row) if isinstance(row, list) else row for row in document["data"]]
+        return rows, [key for key in document if key not in ("columns", "data")]
+    return document[keys[0]], [key for key in document if key != keys[0]]
+
+
+def _by_column(document: dict[str, Any]) -> tuple[list[Any], list[str]]:
+    known = {name: column for name, column in document.items() if role(name)}
+    if all(isinstance(column, list) for column in known.values()):
+        if len({len(column) for column in known.values()}) > 1:
+            lengths = ", ".join(f"{quote(name)} has {len(column):,}" for name, column in known.items())
+            raise Unreadable(f"its columns differ in length: {lengths}")
+        known = {name: dict(enumerate(column)) for name, column in known.items()}
+    if not all(isinstance(column, dict) for column in known.values()):
+        return [document], []
+    keys = dict.fromkeys(key for column in known.values() for key in column)
+    rows = [{name: column.get(key) for name, column in known.items()} for key in keys]
+    return rows, [name for name in document if name not in known]
 
 
 def _operator_lines(text: str) -> list[int]:
@@ -93,16 +119,19 @@ def _operator_lines(text: str) -> list[int]:
     return numbers
 
 
-def _row(record: Any) -> Row | ParseError:
-    if isinstance(record, dict) and isinstance(record.get("row"), dict):  # as the hub's rows API wraps them
-        record = record["row"]
-    if not isinstance(record, dict) or not is_header(record):
-        return ParseError(f"a row must be an object with {EXPECTED}")
-    values = list(record.values())
+def _row(number: int, record: Any) -> Iterator[Entry]:
+    """`record` is an object, or a tuple of the names and a list of the cells."""
+    if isinstance(record, dict) and isinstance(record.get("row"), dict) and not is_header(record):
+        record = record["row"]  # as the hub's rows API wraps them
+    names, cells = (tuple(record), list(record.values())) if isinstance(record, dict) else ((), [])
+    names, cells = record if isinstance(record, tuple) else (names, cells)
+    if not is_header(names):
+        yield number, ParseError(f"a row must be an object with {EXPECTED}")
+        return
     try:
-        return to_row({known: values[at] for known, at in positions(record).items()})
+        yield from Header(names).read(number, cells)
     except Unreadable as error:
-        return ParseError(str(error))
+        yield number, ParseError(str(error))
 
 
 def read_parquet(data: bytes) -> Iterator[Entry]:
@@ -118,6 +147,7 @@ def read_parquet(data: bytes) -> Iterator[Entry]:
         if not is_header(names):
             raise Unreadable(f"it lacks {EXPECTED}; it has {', '.join(map(repr, names[:20]))}")
         columns = {known: names[at] for known, at in positions(names).items()}
+        yield from ((1, remark) for remark in unread(quote(name) for name in names if not role(name)))
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > content.MAX_FILE_BYTES:
             raise content.too_large()

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 from difftest.program import ParseError
-from difftest.program.literals import MAX_LINE, line_too_long
+from difftest.program.literals import MAX_LINE, line_too_long, quote
 from difftest.sources.columns import is_header, positions, to_row
-from difftest.sources.entries import Entry
+from difftest.sources.entries import COMMENTED_OUT, Entry, Remark, holds_args
+from difftest.sources.markdown import plain
 
 _DEFAULT_COLUMNS = {"op": 0, "model": 1, "args": 2}
 _OPERATOR = re.compile(r"(?:aten(?:\.|::)|torch\.ops\.)[\w.]*+")
@@ -26,13 +27,16 @@ def read_viewer(lines: list[str]) -> Iterator[Entry]:
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE:
             yield number, line_too_long(line)
-        elif not line.lstrip().startswith("#"):
+        elif not _is_comment(line, cells[-1][1] if cells else ""):
             cells += [(number, cell) for cell in _cells(line)]
+        elif holds_args(line):
+            yield number, COMMENTED_OUT
     texts = [text for _, text in cells]
     first = next((at for at, text in enumerate(texts) if _OPERATOR.fullmatch(text)), 0)
     columns = _columns(texts[:first])
     gap = columns["args"] - columns["op"]
     taken = -1  # the last cell that belongs to a row
+    read: set[int] = set()
     for at, (number, text) in enumerate(cells):
         if at <= taken:
             continue
@@ -46,8 +50,10 @@ def read_viewer(lines: list[str]) -> Iterator[Entry]:
             shift = at - columns["op"]
             found = {role: texts[n + shift] for role, n in columns.items() if 0 <= n + shift < len(texts)}
             if ends == gap and not _OPERATOR.fullmatch(found.get("model", "")):
+                read.update(n + shift for n in columns.values())
                 yield cells[taken][0], to_row(found)
             elif columns is _DEFAULT_COLUMNS:  # an empty cell leaves no trace in copied text
+                read.update((at, taken))
                 yield cells[taken][0], to_row({"op": text, "args": texts[taken]})
             else:
                 yield number, ParseError("the row's cells do not line up with the columns named above the table")
@@ -55,10 +61,25 @@ def read_viewer(lines: list[str]) -> Iterator[Entry]:
             # The operator is not ATen's, or is missing: parsing the cell in its place says which.
             yield number, to_row({"op": texts[at - gap] if at - gap > taken else None, "args": text})
             taken = at
+    # The page's own text lies above and below the rows.
+    lines = [cells[at][0] for at in read if 0 <= at < len(cells)]
+    top, bottom = min(lines, default=0), max(lines, default=0)
+    if left := [cell for at, cell in enumerate(cells) if top <= cell[0] <= bottom and at not in read]:
+        more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
+        yield left[0][0], Remark(f"not read, among the rows: {quote(left[0][1])}{more}")
+
+
+def _is_comment(line: str, cell_before: str) -> bool:
+    """A model's name may start with '#' too: below its operator, or before it on the line."""
+    if not line.lstrip().startswith("#"):
+        return False
+    if holds_args(line):
+        return not is_viewer_line(line)
+    return not _OPERATOR.fullmatch(cell_before)
 
 
 def _cells(line: str) -> list[str]:
-    cells = (cell.strip() for cell in re.split(r"[|\t]", line))
+    cells = (plain(cell) for cell in re.split(r"[|\t]", line))
     return [cell for cell in cells if cell and not _RULE.fullmatch(cell)]
 
 

@@ -1,5 +1,7 @@
 """Printing and then parsing gives the same program. Programs are compared by repr, which tells 0 from 0.0 and False."""
 
+from dataclasses import replace
+
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -80,7 +82,37 @@ def programs(draw):
         body.append(draw(calls(st.sampled_from(list(names)).map(Ref) | CONSTANTS, targets)))
         names += body[-1].names
     outputs = draw(tuples(st.sampled_from(names), max_size=3))
-    return Program(inputs, tuple(body), outputs, draw(st.sampled_from([None, "a-name", "it's (two: words"])))
+    return Program(
+        inputs, tuple(body), outputs, draw(st.sampled_from([None, "a-name", "it's (two: words", "issue #123"]))
+    )
+
+
+@st.composite
+def with_role(draw, spec, earlier, roles):
+    owners = [name for name, other in earlier if other.dtype == spec.dtype and not (other.shares or other.constant)]
+    role = draw(st.sampled_from([{}, *roles, *({"shares": owner} for owner in owners)]))
+    return replace(spec, **role)
+
+
+@st.composite
+def cases(draw):
+    """Programs of format 2: with a mode, roles, numbers and later calls."""
+    program, numbers, inputs = draw(programs()), st.booleans() | st.integers(-9, 2**63) | st.floats() | COMPLEX, []
+    dtype = program.inputs[0][1].dtype
+    for name, spec in (*program.inputs, ("twin", TensorSpec((3,), dtype))):
+        grad = [{"grad": True}] * (DTYPES[spec.dtype].kind in ("float", "complex"))
+        inputs.append((name, draw(with_role(spec, inputs, [{"constant": True}, *grad]))))
+    given = tuple(zip(["scale", "mode", "call"], draw(st.lists(numbers, max_size=3)), strict=False))
+    use = Call("aten.full.default", tuple(Ref(name) for name, _ in given))
+    later = []
+    for _ in range(draw(st.integers(0, 3))):
+        shapes = [(name, spec) for name, spec in inputs if not spec.constant and draw(st.booleans())]
+        changes = [(n, TensorSpec(draw(tensors()).shape, s.dtype, shares=s.shares)) for n, s in shapes]
+        later.append((*changes, *((name, draw(numbers)) for name, _ in given if draw(st.booleans()))))
+    mode = draw(st.sampled_from(["eval", "train"]))
+    return replace(
+        program, inputs=tuple(inputs), calls=(*program.calls, use), numbers=given, later=tuple(later), mode=mode
+    )
 
 
 @quick
@@ -91,13 +123,13 @@ def test_rows(program):
 
 
 @quick
-@given(programs())
+@given(programs() | cases())
 def test_programs(program):
     assert repr(parse_program(format_program(program))) == repr(program)
 
 
 @quick
-@given(programs(), st.data())
+@given(programs() | cases(), st.data())
 def test_damaged_text_gives_a_program_or_a_parse_error(program, data):
     text = format_program(program)
     at = data.draw(st.integers(0, len(text)))
