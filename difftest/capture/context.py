@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from difftest.capture.files import Files
 from difftest.errors import UsageError
+from difftest.program.literals import MAX_NAME
 
 if TYPE_CHECKING:
     from difftest.capture.recorder import Recorder
@@ -24,6 +25,8 @@ class Capture:
     def __init__(self, out: str | os.PathLike[str], model: str, chains: int, values_mb: float) -> None:
         if not model.strip() or not model.isprintable():
             raise UsageError(f"a model's name must be printable text, not {model!r}")
+        if len(model.strip()) > MAX_NAME:
+            raise UsageError(f"the model's name has {len(model.strip()):,} characters; the limit is {MAX_NAME}")
         if chains < 0 or not 0 <= values_mb < float("inf"):
             raise UsageError("the number of chains and the size of the values must be 0 or more")
         self.model = model.strip()

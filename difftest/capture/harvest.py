@@ -7,6 +7,7 @@ from difftest.capture.chains import program_of, wire, wire_row
 from difftest.capture.choosing import varied_first
 from difftest.capture.recorder import Recorder, reason
 from difftest.capture.validity import with_values
+from difftest.inputs import validate
 from difftest.program import case_id, format_program, format_row, parse_program, parse_row
 from difftest.sources import Case
 
@@ -19,7 +20,7 @@ def rows(recorder: Recorder, model: str) -> tuple[list[Case], Counter[tuple[str,
         try:
             program = with_values(event.row, seen.events, wire_row(event))
             op, args = format_row(program) or ("", "")
-            parse_row(op, args)  # a row beyond the reader's limits would make the whole folder an error
+            validate(parse_row(op, args))  # a row that `run` refuses would make the whole folder an error
         except Exception as error:  # one row must not cost the others
             lost[event.row.calls[0].op, reason(error)] += seen.count
         else:
@@ -38,7 +39,7 @@ def chains(recorder: Recorder, model: str, stem: str, limit: int) -> list[Case]:
         seen, wiring = candidates[index]
         try:
             program = with_values(programs[index], seen.events, wiring)
-            parse_program(format_program(program))
+            validate(parse_program(format_program(program)))
         except Exception:  # as for rows, whose reasons are reported
             continue
         key = case_id(program)

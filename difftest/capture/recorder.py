@@ -12,8 +12,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from difftest.aten import bind, flatten, traits
+from difftest.aten import InvalidCall, bind, flatten, traits
 from difftest.aten.interpret import tensors_in, written_tensors
+from difftest.aten.schema import parameters
 from difftest.aten.tables import Trait
 from difftest.capture.chains import chains_ending_in
 from difftest.capture.events import Event, Memory, Seen, Use, View
@@ -80,9 +81,7 @@ class Recorder:
             raise Inexpressible(refusal)
         if not all(map(_is_real, tensors_in([args, list(kwargs.values())]))):
             raise Inexpressible("it takes a meta or fake tensor")
-        # A replay has a generator of its own.
-        plain = [None if isinstance(value, torch.Generator) else value for value in args]
-        row, tensors = row_of(op, plain, {key: value for key, value in kwargs.items() if key != "generator"})
+        row, tensors = row_of(op, *_without_generator(op, args, kwargs))
         views = [(self._memory(tensor), spec) for tensor, (_, spec) in zip(tensors, row.inputs, strict=True)]
         if op not in traits.ADDRESSES_BY_STRIDES:
             row = replace(row, inputs=tuple((name, _aligned(spec)) for name, spec in row.inputs))
@@ -164,7 +163,7 @@ class Recorder:
 
 
 def reason(error: Exception) -> str:
-    if isinstance(error, Inexpressible | ParseError):
+    if isinstance(error, Inexpressible | ParseError | InvalidCall):
         return str(error)
     return " ".join(f"difftest failed to record it: {type(error).__name__}: {error}".split())[:200]
 
@@ -176,6 +175,15 @@ def _refusal(op: OpOverload) -> str | None:
     except ParseError:
         return "it acts on more than tensors" if op.namespace == "aten" else "it is not an ATen operator"
     return None
+
+
+def _without_generator(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A replay has a generator of its own. Where the overload requires the argument, it is None."""
+    keywords = {key: value for key, value in kwargs.items() if not isinstance(value, torch.Generator)}
+    keywords |= {key: None for key in kwargs if key not in keywords and not parameters(op)[key].has_default_value()}
+    return [None if isinstance(value, torch.Generator) else value for value in args], keywords
 
 
 def _is_real(tensor: Tensor) -> bool:

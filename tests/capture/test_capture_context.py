@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from difftest.api import UsageError, capture
 from difftest.aten import execute
-from difftest.inputs import NotRunnable, draw, prepare
+from difftest.inputs import NotRunnable, draw, prepare, validate
 from difftest.sources import load
 
 
@@ -150,3 +150,33 @@ def test_bad_files_are_named(stored, tmp_path, fault):
     traces = load([str(folder)])
     assert traces.cases == []
     assert [fault in problem.cause.replace(str(tmp_path), "") for problem in traces.problems] == [True]
+
+
+def test_calls_with_a_generator_can_be_replayed(tmp_path):
+    g, x = torch.Generator(), torch.full([5], 0.5)
+    with capture(tmp_path) as seen:
+        torch.randint(9, [5], generator=g)
+        torch.randperm(5, generator=g)
+        torch.randn(5, generator=g)
+        torch.bernoulli(x, generator=g)
+    found = {case.op: case for case in cases(tmp_path)}
+    assert seen.lost == {} and len(found) == 4
+    assert "'generator': None" in found["aten.randint.generator"].args
+    assert "generator" not in found["aten.bernoulli.default"].args
+    for case in found.values():
+        validate(case.program)
+        assert replay(case)[0].shape == (5,)
+
+
+def test_a_call_that_run_would_refuse_is_counted_and_not_written(tmp_path, monkeypatch):
+    x = torch.ones(3)
+    monkeypatch.setattr("difftest.capture.recorder._without_generator", lambda op, args, kwargs: (args, {}))
+    with pytest.warns(UserWarning, match="lacks its argument 'generator'"), capture(tmp_path):
+        torch.randint(9, [5], generator=torch.Generator())
+        x.neg()
+    assert list(map(names, cases(tmp_path))) == [["neg"]]
+
+
+def test_a_name_that_the_reader_would_refuse_is_refused_at_once(tmp_path):
+    with pytest.raises(UsageError, match="257 characters; the limit is 256"):
+        capture(tmp_path, "m" * 257)
