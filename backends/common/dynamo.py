@@ -8,8 +8,19 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 
-from difftest.backend import Feature, Program, Target, Unavailable, Unsupported, summary, to_graph, with_backward
+from difftest.backend import (
+    Declined,
+    Feature,
+    Program,
+    Target,
+    Unavailable,
+    Unsupported,
+    summary,
+    to_graph,
+    with_backward,
+)
 
 
 def require_dynamo() -> None:
@@ -67,6 +78,21 @@ def constant_places(program: Program) -> list[int]:
     return [n for n, (_, spec) in enumerate(program.inputs) if spec.constant]
 
 
+def freezes(options: Mapping[str, Any] | None) -> bool:
+    return bool(options and options.get("freezing"))
+
+
+def _frozen(program: Program, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The option alone does nothing: Inductor freezes only under no_grad, and Dynamo reads the global setting."""
+    if program.mode == "train":
+        raise Declined("freezing is for inference, and the case trains")
+    used = {name for call in program.calls for name in call.uses}
+    if not any(spec.constant and name in used for name, spec in program.inputs):
+        raise Declined("there is nothing to freeze: no call takes an input with constant=True")
+    frozen: Callable[..., Any] = inductor_config.patch(freezing=True)(torch.no_grad()(compiled))
+    return frozen
+
+
 def _compiled(program: Program, device: str, settings: Mapping[str, Any]) -> Callable[..., Any]:
     forward, places = to_graph(program, device).forward, constant_places(program)
     if not places:
@@ -88,8 +114,9 @@ def compiling(program: Program, device: str, **settings: Any) -> Iterator[Callab
     torch._dynamo.reset()
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * program.times_called)
     before = counters["stats"]["calls_captured"]
+    compiled = _compiled(program, device, settings)
     try:
-        yield with_backward(program, _compiled(program, device, settings))
+        yield with_backward(program, _frozen(program, compiled) if freezes(settings.get("options")) else compiled)
     except torch._dynamo.exc.Unsupported as error:
         raise Unsupported(f"Dynamo: {summary(error)}") from None
     except torch._dynamo.exc.BackendCompilerFailed as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from difftest.backend import Program, Script, Target, function_source, literal, written_inputs
 
-from .dynamo import constant_places, dynamism
+from .dynamo import constant_places, dynamism, freezes
 
 _REQUIRE_DYNAMO = """\
 if "1" in (os.getenv("TORCHDYNAMO_DISABLE"), os.getenv("TORCH_COMPILE_DISABLE")):
@@ -108,4 +108,9 @@ def compiled_script(
     setup += [f"torch._dynamo.config.recompile_limit = {2 * program.times_called}"] * (program.times_called > 4)
     module = [_with_constants(program)] if constant_places(program) else []
     call = f"torch.compile({'model(inputs)' if module else 'f'}, {', '.join(settings)})"
-    return torch_script(program, target, call, ["import os"], setup, module, files)
+    imports = ["import os"]
+    if freezes(options):
+        imports.append("import torch._inductor.config")
+        setup.append("torch._inductor.config.freezing = True  # Dynamo reads this, and not the option")
+        call = f"torch.no_grad()({call})"
+    return torch_script(program, target, call, imports, setup, module, files)

@@ -1,6 +1,6 @@
-"""Building Inductor's C++ kernels sooner, from the same source with the same flags.
+"""How Inductor's C++ kernels are built: the stock way, or sooner, from the same source with the same flags.
 
-This hooks two private functions. Where torch lacks them, or the quick way fails for any reason, Inductor's own command
+The quick way hooks two private functions. Where torch lacks them, or it fails for any reason, Inductor's own command
 runs, so an error that is reported is always that command's.
 """
 
@@ -10,14 +10,20 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+from unittest.mock import patch
 
 import torch
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 
-from .header import PREFIX, header_for, succeeds
+from .header import PREFIX, RECIPE, header_for, loads_plugin, succeeds
 
 _PLACEHOLDER = "difftest-deferred-header-"
+
+
+def _mark(source: str | Path) -> Path:
+    """It lies beside a kernel that was built the quick way, so that later runs know too."""
+    return Path(source).with_suffix(".quick")
 
 
 def compile_flags(command: Sequence[str]) -> tuple[str, ...]:
@@ -54,7 +60,9 @@ class QuickBuilder:
             place = next(n for n, word in enumerate(command) if word in self._own_headers)
             with contextlib.suppress(OSError):
                 if self._built(command, place, cwd):
+                    _mark(command[1]).touch()
                     return
+                _mark(command[1]).unlink(missing_ok=True)
             command[place] = self._own_headers[command[place]]()
             cmd_line = shlex.join(command)
         self._run(cmd_line, cwd)
@@ -71,22 +79,62 @@ class QuickBuilder:
         return succeeds([*quick[:first], *header.link, *rest], cwd)
 
 
-def _skip_probe() -> None:
+def _has_widest_vectors() -> bool:
     """Inductor compiles a program to learn whether libtorch was built for the CPU's vectors. Torch can just say so."""
     found = cpu_vec_isa.x86_isa_checker()
     widest = next((name for name in ("avx512", "avx2") if name in found), None)
-    if config.cpp.vec_isa_ok is None and torch.backends.cpu.get_cpu_capability().lower() == widest:
-        config.cpp.vec_isa_ok = True
+    return torch.backends.cpu.get_cpu_capability().lower() == widest
 
 
-@functools.cache
-def build_quickly() -> None:
-    """For the rest of this process."""
-    if sys.platform != "linux":
-        return
-    with contextlib.suppress(AttributeError):
-        _skip_probe()
-    with contextlib.suppress(AttributeError):
-        builder = QuickBuilder(codecache._precompile_header, cpp_builder.run_compile_cmd, Path(codecache._HEADER_DIR))
-        cpp_builder.run_compile_cmd = builder.run
-        codecache._precompile_header = builder.precompile  # type: ignore[assignment]
+def _quick_builder() -> QuickBuilder | None:
+    try:
+        home = Path(codecache._HEADER_DIR)
+        if sys.platform == "linux" and loads_plugin(cpp_builder.get_cpp_compiler(), home):
+            return QuickBuilder(codecache._precompile_header, cpp_builder.run_compile_cmd, home)
+    except (AttributeError, OSError, RuntimeError):  # the last is for no compiler at all, which CUDA may not need
+        pass
+    return None
+
+
+class Build:
+    """One way to build kernels. Backends can share a process, so each calls `use` before it may compile."""
+
+    _current: ClassVar["Build | None"] = None
+    _hooks: ClassVar[contextlib.ExitStack] = contextlib.ExitStack()
+
+    def __init__(self, quick: bool) -> None:
+        self._hooks.close()
+        Build._current = None
+        self._builder = _quick_builder() if quick else None
+        self.name = "quick" if self._builder else "stock"
+        self.sources: list[Path] = []
+        """The kernels that were asked for since the list was last emptied, whether built or found in the cache."""
+
+    def use(self) -> None:
+        if Build._current is self:
+            return
+        self._hooks.close()
+        Build._current = self
+        self._hooks.enter_context(patch.object(codecache, "write", functools.partial(self._write, codecache.write)))
+        if self._builder:
+            self._hooks.enter_context(patch.object(cpp_builder, "run_compile_cmd", self._builder.run))
+            self._hooks.enter_context(patch.object(codecache, "_precompile_header", self._builder.precompile))
+            with contextlib.suppress(AttributeError):
+                if config.cpp.vec_isa_ok is None and _has_widest_vectors():
+                    self._hooks.enter_context(config.patch({"cpp.vec_isa_ok": True}))
+                    self._hooks.callback(cpu_vec_isa.valid_vec_isa_list.cache_clear)
+
+    def _write(
+        self, write: Callable[..., tuple[str, str]], content: Any, extension: str, extra: str = "", *a: Any, **k: Any
+    ) -> tuple[str, str]:
+        """A kernel's key in Inductor's caches also names the build, or one build would load the other's kernels."""
+        if extension != "main.cpp":
+            return write(content, extension, extra, *a, **k)
+        key, path = write(content, extension, f"{extra} {RECIPE if self._builder else self.name}", *a, **k)
+        self.sources.append(Path(path))
+        return key, path
+
+    def fell_back(self) -> bool:
+        """Whether any of `sources` was built in the other way. It empties the list."""
+        sources, self.sources = self.sources, []
+        return self._builder is not None and not all(_mark(source).exists() for source in sources)

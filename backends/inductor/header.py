@@ -6,13 +6,15 @@ is most of its compile time. A plugin, loaded only while the header is built, ha
 """
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +34,7 @@ extern "C" int plugin_init(void*, void*) {
   return 0;
 }
 """
+_LOAD = "-fplugin=./instantiate.so"
 # This function formats the message of a failed TORCH_CHECK. It is never inlined, and dwarfs most kernels.
 _FORMATTER = """
 #include <c10/util/StringUtil.h>
@@ -49,6 +52,7 @@ _HEADER = f"""
 #include <sstream>
 #pragma difftest instantiate
 """
+RECIPE = hashlib.sha256((_PLUGIN + _FORMATTER + _HEADER).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -64,15 +68,29 @@ def succeeds(command: Sequence[str | Path], cwd: str | Path) -> bool:
     return done.returncode == 0
 
 
+def loads_plugin(compiler: str, home: Path) -> bool:
+    """A yes is remembered on disk, since asking takes two runs of the compiler."""
+    with _folder(compiler, (), home) as folder:
+        if not (folder / "loads").exists() and _has_plugin(compiler, folder):
+            (folder / "loads").touch()
+        return (folder / "loads").exists()
+
+
 def header_for(compiler: str, flags: Sequence[str], home: Path) -> Header | None:
     """Built once for all processes, and again when a file that it includes changes. None if the compiler cannot."""
+    with _folder(compiler, flags, home) as folder:
+        return _stored(folder) or _built(compiler, flags, folder)
+
+
+@contextmanager
+def _folder(compiler: str, flags: Sequence[str], home: Path) -> Iterator[Path]:
     search = [os.environ.get(name) for name in _SEARCH_PATHS]
     key = [_stamp(shutil.which(compiler) or compiler), flags, search, _PLUGIN, _FORMATTER, _HEADER]
     folder = home / f"difftest-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return _stored(folder) or _built(compiler, flags, folder)
+        yield folder
 
 
 def _stamp(path: str) -> list[str | int]:
@@ -90,15 +108,19 @@ def _stored(folder: Path) -> Header | None:
     return None
 
 
-def _built(compiler: str, flags: Sequence[str], folder: Path) -> Header | None:
-    def build(name: str, source: str, *options: str) -> bool:
-        (folder / name).write_text(source)
-        return succeeds([compiler, *options, name], folder)
+def _build(compiler: str, folder: Path, name: str, source: str, *options: str) -> bool:
+    (folder / name).write_text(source)
+    return succeeds([compiler, *options, name], folder)
 
-    plugin = "-fplugin=./instantiate.so"
-    if not build("instantiate.cpp", _PLUGIN, "-shared", "-fPIC", "-o", "instantiate.so"):
-        return None
-    if not build("empty.cpp", "", plugin, "-fsyntax-only"):
+
+def _has_plugin(compiler: str, folder: Path) -> bool:
+    built = _build(compiler, folder, "instantiate.cpp", _PLUGIN, "-shared", "-fPIC", "-o", "instantiate.so")
+    return built and _build(compiler, folder, "empty.cpp", "", _LOAD, "-fsyntax-only")
+
+
+def _built(compiler: str, flags: Sequence[str], folder: Path) -> Header | None:
+    build = functools.partial(_build, compiler, folder)
+    if not _has_plugin(compiler, folder):
         return None
     # Empty libraries with the real ones' names: the loader then finds the real ones, which torch has loaded.
     libraries = [f"lib{name}.so" for name in _LIBRARIES]
@@ -111,7 +133,7 @@ def _built(compiler: str, flags: Sequence[str], folder: Path) -> Header | None:
     if build("formatter.cpp", _FORMATTER.format(template="template"), *flags, "-c", "-o", "formatter.o"):
         text = _FORMATTER.format(template="template <>") + text
         link.insert(0, str(folder / "formatter.o"))
-    if not build("prefix.h", text, *flags, "-w", plugin, "-MD", "-MF", "prefix.d", "-o", "new.gch", "-x", "c++-header"):
+    if not build("prefix.h", text, *flags, "-w", _LOAD, "-MD", "-MF", "prefix.d", "-o", "new.gch", "-x", "c++-header"):
         return None
     (folder / "new.gch").replace(folder / "prefix.h.gch")
     included = re.findall(r"(?:\\ |[^\s\\])+", (folder / "prefix.d").read_text().partition(": ")[2])
