@@ -62,8 +62,8 @@ def read_viewer(lines: list[str]) -> Iterator[Entry]:
             yield number, to_row({"op": texts[at - gap] if at - gap > taken else None, "args": text})
             taken = at
     # The page's own text lies above and below the rows.
-    lines = [cells[at][0] for at in read if 0 <= at < len(cells)]
-    top, bottom = min(lines, default=0), max(lines, default=0)
+    numbers = [cells[at][0] for at in read if 0 <= at < len(cells)]
+    top, bottom = min(numbers, default=0), max(numbers, default=0)
     if left := [cell for at, cell in enumerate(cells) if top <= cell[0] <= bottom and at not in read]:
         more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
         yield left[0][0], Remark(f"not read, among the rows: {quote(left[0][1])}{more}")
