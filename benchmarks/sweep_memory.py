@@ -99,7 +99,7 @@ def generated(lane: Lane, case: str, program: Program, done: Collection[tuple[st
             results.append(result)
         sink(results, code)
     if lane.witness is not None:
-        lane.witness(case, program, {}, list(lane.workers))
+        lane.witness(case, program, list(lane.workers))
 
 
 def coordinator(options: list[str]) -> None:

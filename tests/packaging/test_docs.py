@@ -11,7 +11,7 @@ def test_the_page_of_bugs_is_what_their_list_gives():
 
 
 def test_the_architecture_page_names_every_package():
-    named = re.findall(r"`difftest/(\w+)/`", (ROOT / "docs" / "architecture.md").read_text())
+    named = re.findall(r"(?m)(?:^\| |, )`(\w+)/`", (ROOT / "docs" / "architecture.md").read_text())
     assert set(named) == {path.parent.name for path in ROOT.glob("difftest/*/__init__.py")}
 
 
