@@ -6,7 +6,7 @@ import jax
 import jaxlib
 from torch import Tensor
 
-from difftest.backend import Blame, Executable, Lab, Program, Script, Target, resolve
+from difftest.backend import Blame, Executable, Feature, Lab, Program, Script, Target, resolve
 
 from .compile import compile_lowered, compiler_options, executed_as, lower, start
 from .decompose import decompose
@@ -18,6 +18,7 @@ class Xla:
     keeps_layout = False
     has_sparse = False
     variants = frozenset({"noopt"})
+    features: frozenset[Feature] = frozenset({"train", "own derivatives"})
 
     def __init__(self, target: Target) -> None:
         self._target = target

@@ -12,7 +12,7 @@ import numpy as np
 from difftest.backend import Target, Unavailable, Unsupported
 
 from .graph import Functional
-from .rules.registry import JAX_DTYPES
+from .translate import argument_types
 
 Options = Mapping[str, Any]
 
@@ -73,10 +73,8 @@ def _typed(text: str) -> Any:
 def lower(function: Callable[..., Any], functional: Functional, device: jax.Device) -> jax.stages.Lowered:
     """Run the rules. The result's `as_text()` is the StableHLO that XLA is given."""
     sharding = jax.sharding.SingleDeviceSharding(device)
-    types = [((), np.uint32), *((at.shape, JAX_DTYPES[at.dtype]) for _, at in functional.reads)]
     with refusals(), jax.default_device(device):
-        arguments = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in types]
-        return jax.jit(function, out_shardings=sharding).lower(*arguments)
+        return jax.jit(function, out_shardings=sharding).lower(*argument_types(functional, sharding))
 
 
 def compile_lowered(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:

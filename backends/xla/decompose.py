@@ -28,13 +28,26 @@ from difftest.backend import (
     written,
 )
 
+from ..common.slips import is_slip
 from .decompositions import OURS, SHAPES, Padded, from_torch
-from .graph import Functional, Layout, Meta, constant
+from .graph import Functional, Layout, Meta, Region, constant, steered
 from .memory import Memory
-from .rules import RULES
+from .rules import DERIVATIVES, RULES
+from .rules.registry import overloads
 
 aten = torch.ops.aten
 _FOREACH = foreach_forms()
+_BY_STRIDES = frozenset(overloads("as_strided as_strided_"))
+# Autograd gives their other floating results no gradient.
+_ONLY_FIRST = frozenset(
+    overloads(
+        """
+        native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats
+        _native_batch_norm_legit_no_training _fused_rms_norm _weight_norm_interface log_sigmoid_forward
+        nll_loss_forward nll_loss2d_forward multilabel_margin_loss_forward _scaled_dot_product_flash_attention_for_cpu
+        """
+    )
+)
 
 # Fake tensors log a traceback for each error that they also raise.
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
@@ -43,27 +56,41 @@ logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
 def decompose(
     program: Program, inputs: Sequence[Tensor], device: str, whole: Collection[OpOverload] = ()
 ) -> Functional:
-    """Raise `Declined` if some call has neither a rule nor a decomposition. Only the inputs' layouts are read.
+    """Raise `Declined` if some call has neither a rule nor a decomposition. Only constants' values are read.
 
     The operators in `whole` are not decomposed, which gives a graph that only eager can run.
     """
     module = to_graph(program, device)
     _return_numbers_as_tensors(module)
-    layouts = [Layout.of(tensor) for tensor in inputs]
-    tracer = _Tracer(whole)
+    layouts = [Layout.of(tensor) for tensor in inputs[: len(program.inputs)]]
+    gradients = [Region(n, layouts[n]) for n in program.gradients] if program.mode == "train" else None
+    tracer = _Tracer(whole, gradients)
     try:
         with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
             fakes = [torch.empty(at.span, dtype=at.dtype, device=device).as_strided(*at[:3]) for at in layouts]
             for index, fake in enumerate(fakes):
-                tracer.memory.add_input(index, fake)
+                tracer.memory.add_input(index, fake, index in program.gradients)
             with tracer:
                 outputs = flatten(module.forward(*fakes))
-            return tracer.finish(outputs, device)
-    except Declined:
-        raise
+            tracer.finish(outputs)
     except Exception as error:
+        if isinstance(error, Declined) or is_slip(error):
+            raise
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise Declined(f"difftest could not decompose {tracer.current or 'the program'} for XLA: {cause}") from error
+    for node in tracer.memory.graph.find_nodes(op="placeholder"):
+        region = node.meta["region"]
+        if program.inputs[region.input][1].constant and region not in (gradients or ()):
+            _freeze(node, region.within(inputs).clone())
+    return tracer.functional(device)
+
+
+def _freeze(placeholder: fx.Node, value: Tensor) -> None:
+    with placeholder.graph.inserting_after(placeholder):
+        node = placeholder.graph.call_function(constant, (value,))
+    node.meta["type"] = placeholder.meta["type"]
+    placeholder.replace_all_uses_with(node)
+    placeholder.graph.erase_node(placeholder)
 
 
 def _return_numbers_as_tensors(module: fx.GraphModule) -> None:
@@ -83,8 +110,10 @@ def _as_number(x: Tensor) -> Tensor:
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, whole: Collection[OpOverload]) -> None:
+    def __init__(self, whole: Collection[OpOverload], gradients: list[Region] | None) -> None:
         super().__init__()
+        self._gradients, self._trains = gradients, gradients is not None
+        self._writes: list[Region] = []
         self.memory = Memory()
         self.current: OpOverload | None = None
         self._padded: dict[int, Padded] = {}
@@ -92,7 +121,7 @@ class _Tracer(TorchDispatchMode):
         self._whole = whole
         self._expanded: dict[OpOverload, bool] = {}
 
-    def finish(self, outputs: Sequence[Any], device: str) -> Functional:
+    def finish(self, outputs: Sequence[Any]) -> None:
         if not all(isinstance(output, Tensor) for output in outputs):
             raise Declined("an output of the program is not a tensor")
         read, graph = self.memory.read, self.memory.graph
@@ -100,11 +129,15 @@ class _Tracer(TorchDispatchMode):
         counts = [read(self._padded[id(output)].count) if id(output) in self._padded else None for output in outputs]
         writes = self.memory.input_writes()
         graph.output((values, counts, [node for _, node in writes]))
+        self._writes = [region for region, _ in writes]
         for node in reversed(graph.nodes):
-            if node.op != "output" and not node.users:
+            if node.op != "output" and not node.users and not node.meta.get("is_leaf"):
                 graph.erase_node(node)
+
+    def functional(self, device: str) -> Functional:
+        graph, only_views = self.memory.graph, self._only_views and not self._trains
         reads = [node.meta["region"] for node in graph.nodes if node.op == "placeholder"]
-        return Functional(graph, reads, [region for region, _ in writes], device, self._only_views, self._expanded)
+        return Functional(graph, reads, self._writes, device, only_views, self._expanded, self._gradients)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -113,8 +146,25 @@ class _Tracer(TorchDispatchMode):
         if any(id(leaf) in self._padded for leaf in tree_leaves((args, kwargs))):
             raise Declined(f"{op} takes a tensor whose shape depends on data, and XLA's shapes are static")
         outer, self.current = self.current, self.current or op
-        result = self._call(op, args, kwargs)
+        result = self._as_autograd(op, args, kwargs) if self._trains else self._call(op, args, kwargs)
         self.current = outer
+        return result
+
+    def _as_autograd(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call through which gradients flow only where they do in eager."""
+        if op is aten.detach.default and isinstance(args[0], FakeTensor):
+            (x,) = args
+            alias = x.new_empty(x.untyped_storage().nbytes() // x.element_size()).as_strided(*Layout.of(x)[:3])
+            self.memory.detach(alias, x)
+            return alias
+        if op is aten.detach_.default:
+            raise Declined("the program detaches a tensor in place, which JAX cannot differentiate")
+        before = aten.alias(args[0]) if op in _BY_STRIDES else None
+        result = self._call(op, args, kwargs)
+        if before is not None and self.memory.escapes(result, before):
+            raise Declined(f"{op} reaches outside a view, where eager drops the gradient and JAX does not")
+        for tensor in result[1:] if op in _ONLY_FIRST else ():
+            self.memory.redefine(tensor, self.memory.stopped(self._node(tensor)))
         return result
 
     def _call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -181,16 +231,25 @@ class _Tracer(TorchDispatchMode):
     def _expand(self, op: OpOverload, decomposition: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         """The values come from the decomposition, but dtypes, strides and aliasing stay the operator's own."""
         result = op(*args, **kwargs)
+        path = None
+        if self._trains and op in DERIVATIVES:
+            operands, keywords = tree_map_only(Tensor, self._node, (args, kwargs))
+            path = self.memory.emit(op, operands, _type(result), keywords)
         with self:
             computed = decomposition(*args, **kwargs)
         if computed is NotImplemented:
             raise self._no_rule(op)
         self._expanded.setdefault(op, True)
-        for tensor, value in zip(flatten(result), flatten(computed), strict=True):
+        for position, (tensor, value) in enumerate(zip(flatten(result), flatten(computed), strict=True)):
             if tensor is not None:
                 if tensor.shape != value.shape:
                     raise Declined(f"torch's decomposition of {op} gives the wrong shape")
-                self.memory.define(tensor, self.memory.converted(self._node(value), tensor.dtype))
+                node = self.memory.converted(self._node(value), tensor.dtype)
+                if path is not None:
+                    meta = _type(tensor)
+                    part = path if tensor is result else self.memory.emit(operator.getitem, [path, position], meta)
+                    node = self.memory.emit(steered, [node, part], meta)
+                self.memory.define(tensor, node)
         return result
 
     def _mutate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from difftest.backend import Declined, empty_result
 
+from .rules.registry import overloads
+
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,17 +23,18 @@ OURS: dict[OpOverload, Callable[..., Any]] = {}
 """Each takes all its schema's arguments by position, sets its results' dtypes, and may return NotImplemented."""
 
 # Outside the core set, but their decompositions are direct enough to trust.
-_MORE = """
-    permute_copy unbind_copy view_copy
-    narrow_copy
-"""
+_MORE = frozenset(overloads("permute_copy unbind_copy.int view_copy view_copy.dtype narrow_copy"))
 # These decompositions round to f16 at each step, where eager computes in f32 and rounds once.
-_ROUNDED_ONCE = """
-    _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _prelu_kernel_backward _safe_softmax
-    _weight_norm_interface addr affine_grid_generator
-    binary_cross_entropy_with_logits index_add linalg_cross multi_margin_loss multilabel_margin_loss_forward mv
-    nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward renorm soft_margin_loss
-"""
+_ROUNDED_ONCE = frozenset(
+    overloads(
+        """
+        _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _prelu_kernel_backward _safe_softmax
+        _weight_norm_interface addr affine_grid_generator
+        binary_cross_entropy_with_logits index_add linalg_cross multi_margin_loss multilabel_margin_loss_forward mv
+        nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward renorm soft_margin_loss
+        """
+    )
+)
 
 
 class Padded(NamedTuple):
@@ -48,11 +51,11 @@ def _core() -> dict[Any, Callable[..., Any]]:
 
 def in_core(op: OpOverload) -> bool:
     """Whether torch's decomposition is looked for in its core set, and not in its full table."""
-    return op.overloadpacket.__name__ not in _MORE.split()
+    return op not in _MORE
 
 
 def is_widened(op: OpOverload) -> bool:
-    return op.overloadpacket.__name__ in _ROUNDED_ONCE.split()
+    return op in _ROUNDED_ONCE
 
 
 @functools.cache
@@ -186,20 +189,21 @@ def _normalised_backward(grad: Tensor, unit: Tensor, rstd: Tensor, dims: Sequenc
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    wide = _wide(x)  # once, so that the terms of its gradient cancel before they are rounded
     if training:
-        var, mean = torch.var_mean(_wide(x), [0, *range(2, x.ndim)], correction=0)
+        var, mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
         count = x.numel() // max(x.shape[1], 1)
         if running_mean is not None:
-            running_mean.copy_(momentum * mean + (1 - momentum) * _wide(running_mean))
+            running_mean.copy_(momentum * mean.detach() + (1 - momentum) * _wide(running_mean))
         if running_var is not None:
-            unbiased = var * (count / (count - 1) if count != 1 else math.nan)
+            unbiased = var.detach() * (count / (count - 1) if count != 1 else math.nan)
             running_var.copy_(momentum * unbiased + (1 - momentum) * _wide(running_var))
     else:
         var, mean = _wide(running_var), _wide(running_mean)
     rstd = torch.rsqrt(var + eps)
     if training and eps == 0 and x.device.type == "cpu":
         rstd = torch.where(var == 0, 0, rstd)
-    result = (_wide(x) - _channels(mean, x)) * _channels(rstd, x)
+    result = (wide - _channels(mean, x)) * _channels(rstd, x)
     result = result if weight is None else result * _channels(weight, x)
     result = result if bias is None else result + _channels(bias, x)
     if not training and x.device.type == "cpu":
@@ -248,9 +252,10 @@ def _masked(wanted: Sequence[bool], *results: Tensor) -> tuple[Tensor | None, ..
 
 @_decomposes(aten.native_layer_norm.default)
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    var, mean = torch.var_mean(_wide(x), list(range(x.ndim - len(shape), x.ndim)), correction=0, keepdim=True)
+    wide = _wide(x)
+    var, mean = torch.var_mean(wide, list(range(x.ndim - len(shape), x.ndim)), correction=0, keepdim=True)
     rstd = torch.rsqrt(var + eps)
-    result = (_wide(x) - mean) * rstd
+    result = (wide - mean) * rstd
     result = result if weight is None else result * _wide(weight)
     result = result if bias is None else result + _wide(bias)
     saved = _saved_dtype(x, weight, bias)

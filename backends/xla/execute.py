@@ -17,13 +17,13 @@ from .transfer import to_jax, to_torch
 
 def executable(function: Any, functional: Functional, device: jax.Device) -> Executable:
     """Wrap a translated function, compiled or not, so that it takes and gives torch tensors."""
-    dtypes = [node.meta["type"].dtype for node in functional.graph.output_node().args[0][0]]  # type: ignore[index, union-attr]
+    dtypes = [meta.dtype for meta in functional.outputs] + [at.dtype for _, at in functional.gradients or ()]
     shown = {region.layout.dtype for region in functional.reads} | set(dtypes)
 
     def load(inputs: Sequence[Tensor]) -> list[jax.Array]:
         # Drawing the seed from torch makes torch.manual_seed govern this backend as it does the others.
         seed = jax.device_put(np.uint32(int(torch.randint(2**32, ()))), device)
-        return [seed, *(to_jax(region.within(inputs), device) for region in functional.reads)]
+        return [seed, *(to_jax(tensor, device) for tensor in functional.given(inputs))]
 
     def run(arguments: Sequence[jax.Array]) -> Any:
         try:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.backend import Declined
 
-from .graph import Layout, Meta, Region
+from .graph import Layout, Meta, Region, constant, steered
 
 aten = torch.ops.aten
 
@@ -30,6 +32,10 @@ class _Storage:
     latest: tuple[Layout, fx.Node] | None = None
     views: dict[Layout, fx.Node] = field(default_factory=dict)
     written: bool = False
+    leaf: fx.Node | None = None
+    """The input as declared, if its gradient is wanted."""
+    is_split: bool = False
+    """Whether another `_Storage` stands for the same memory."""
 
 
 def _key(tensor: Tensor) -> int:
@@ -54,11 +60,32 @@ class Memory:
             return node
         return self.emit(aten._to_copy.default, [node], Meta(meta.shape, dtype), {"dtype": dtype})
 
-    def add_input(self, index: int, tensor: Tensor) -> None:
+    def add_input(self, index: int, tensor: Tensor, has_gradient: bool) -> None:
         layout = Layout.of(tensor)
         node = self._placeholder(Region(index, layout))
+        node.meta["is_leaf"] = has_gradient
         latest = (layout, node) if layout.covers(layout.span) else None
-        self._storages[_key(tensor)] = _Storage(tensor, tensor.dtype, layout.span, index, None, latest, {layout: node})
+        self._storages[_key(tensor)] = _Storage(
+            tensor, tensor.dtype, layout.span, index, None, latest, {layout: node}, leaf=node if has_gradient else None
+        )
+
+    def detach(self, alias: Tensor, tensor: Tensor) -> None:
+        """Give `alias`, which has a storage of its own, the contents of the tensor's storage without their history."""
+        layout, storage = Layout.of(tensor), self._storages[_key(tensor)]
+        flat = self.stopped(self._flat(storage, layout))
+        storage.is_split = True
+        self._storages[_key(alias)] = _Storage(alias, alias.dtype, storage.size, flat=flat, is_split=True)
+        self.define(alias, self.stopped(self.read(tensor)))
+
+    def stopped(self, node: fx.Node) -> fx.Node:
+        return self.emit(aten.detach.default, [node], node.meta["type"])
+
+    def escapes(self, view: Tensor, tensor: Tensor) -> bool:
+        """Whether a view of the tensor has elements that the tensor lacks, and the storage's owner has."""
+        wanted, held, owned = (Layout.of(each) for each in (view, tensor, self._storages[_key(tensor)].owner))
+        if held == owned or held.covers(owned.span):
+            return False
+        return bool(np.isin(np.setdiff1d(wanted.addresses(), held.addresses()), owned.addresses()).any())
 
     def define(self, tensor: Tensor, node: fx.Node) -> None:
         """Record an operator's result: a new tensor, or a view of a known one."""
@@ -67,6 +94,11 @@ class Memory:
         if _key(tensor) not in self._storages:
             self._storages[_key(tensor)] = _Storage(tensor, tensor.dtype, layout.span, latest=(layout, node))
         self._storages[_key(tensor)].views[layout] = node
+
+    def redefine(self, tensor: Tensor, node: fx.Node) -> None:
+        """Replace a new tensor's node."""
+        del self._storages[_key(tensor)]
+        self.define(tensor, node)
 
     def read(self, tensor: Tensor) -> fx.Node:
         layout = Layout.of(tensor)
@@ -81,6 +113,8 @@ class Memory:
         if 0 in layout.shape:
             return
         storage = self._storages[_key(tensor)]
+        if storage.is_split:
+            raise Declined("the program writes to memory that a detached tensor shares, which JAX cannot differentiate")
         node = self._with_lazy_bits(tensor, self.converted(node, tensor.dtype))
         # The few ops that may write to a broadcast tensor, such as fill_, write one value to each address.
         for dim, step in enumerate(layout.stride):
@@ -112,6 +146,19 @@ class Memory:
         node.meta |= {"type": _meta(region.layout), "region": region}
         return node
 
+    def _led_to(self, leaf: fx.Node, flat: fx.Node, device: torch.device) -> fx.Node:
+        """An input's memory, whose gradient goes to the input. As in eager, elements at one address share it evenly."""
+        layout, meta = leaf.meta["region"].layout, flat.meta["type"]
+        addresses = layout.addresses()
+        counts = np.bincount(addresses.ravel())
+        if counts.max(initial=0) <= 1:
+            return self.emit(aten.as_strided_scatter.default, [flat, leaf, *layout[:3]], meta)
+        with _disable_current_modes():
+            tables = [torch.as_tensor(table, device=device) for table in (addresses, counts[addresses])]
+        places, sharers = (self.emit(constant, [table], Meta(layout.shape, torch.int64)) for table in tables)
+        share = self.emit(aten.div.Tensor, [leaf, sharers], leaf.meta["type"])
+        return self.emit(steered, [flat, self.emit(aten.index_put.default, [flat, [places], share, True], meta)], meta)
+
     def _with_lazy_bits(self, tensor: Tensor, node: fx.Node) -> fx.Node:
         """Between a tensor's values and those in its memory, in either direction."""
         if tensor.is_conj():
@@ -134,6 +181,7 @@ class Memory:
         else:
             if flat is None and storage.input is not None:
                 flat = self._placeholder(Region(storage.input, Layout.flat(storage.size, storage.dtype)))
+                flat = flat if storage.leaf is None else self._led_to(storage.leaf, flat, storage.owner.device)
             elif flat is None:
                 options = {"dtype": storage.dtype, "device": storage.owner.device}
                 flat = self.emit(aten.full.default, [[storage.size], 0], meta, options)

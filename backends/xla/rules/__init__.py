@@ -4,6 +4,7 @@ from . import (
     activations,
     attention,
     creation,
+    derivatives,
     indexing,
     linear,
     pointwise,
@@ -13,14 +14,16 @@ from . import (
     resampling,
     shapes,
 )
-from .registry import RULES, Site
+from .registry import DERIVATIVES, RULES, Site
 
 __all__ = [
+    "DERIVATIVES",
     "RULES",
     "Site",
     "activations",
     "attention",
     "creation",
+    "derivatives",
     "indexing",
     "linear",
     "pointwise",

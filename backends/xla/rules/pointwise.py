@@ -19,7 +19,7 @@ def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: x if _exact(x) else function(x)
 
 
-def _sign(x: Array) -> Array:
+def sign(x: Array) -> Array:
     if is_complex(x.dtype):
         size = jnp.abs(x)
         return jnp.where(x == 0, 0, lax.complex(x.real / size, x.imag / size))
@@ -101,7 +101,7 @@ _PROMOTING: dict[str, Callable[..., Any]] = {
     "round": _rounding(jnp.rint),
     "rsqrt": lax.rsqrt,
     "sigmoid": lax.logistic,
-    "sign sgn": _sign,
+    "sign sgn": sign,
     "sin": jnp.sin,
     "sinh": jnp.sinh,
     "sqrt": jnp.sqrt,

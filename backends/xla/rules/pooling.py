@@ -10,10 +10,6 @@ from jax import Array, lax
 from .registry import Ints, Site, along, cast, is_float, lowers, per_dim, pullback, wide
 
 
-def _rank(site: Site) -> int:
-    return 3 if "3d" in site.op.name() else 2
-
-
 def _window(x: Ints, pooled: Ints, rank: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Any:
     """The arguments of `reduce_window`. The far edge is padded to fit the result, which takes care of ceil_mode."""
     outer = len(x) - rank
@@ -51,14 +47,16 @@ def _average(
     return lax.div(total, jnp.broadcast_to(cast(counts, x.dtype), total.shape))
 
 
-@lowers("avg_pool2d avg_pool3d")
-def avg_pool(site: Site, x: Array, *geometry: Any) -> Array:
-    return _average(wide(x), site.shape, _rank(site), *geometry)
+@lowers("avg_pool2d", rank=2)
+@lowers("avg_pool3d", rank=3)
+def avg_pool(site: Site, x: Array, *geometry: Any, rank: int) -> Array:
+    return _average(wide(x), site.shape, rank, *geometry)
 
 
-@lowers("avg_pool2d_backward avg_pool3d_backward")
-def avg_pool_backward(site: Site, grad: Array, x: Array, *geometry: Any) -> Array:
-    return pullback(lambda x: _average(x, grad.shape, _rank(site), *geometry), x.shape, grad)
+@lowers("avg_pool2d_backward", rank=2)
+@lowers("avg_pool3d_backward", rank=3)
+def avg_pool_backward(site: Site, grad: Array, x: Array, *geometry: Any, rank: int) -> Array:
+    return pullback(lambda x: _average(x, grad.shape, rank, *geometry), x.shape, grad)
 
 
 def _adaptive_windows(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,14 +78,16 @@ def _adaptive_average(x: Array, pooled: Ints, rank: int) -> Array:
     return x
 
 
-@lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def adaptive_avg_pool(site: Site, x: Array, *_: object) -> Array:
-    return _adaptive_average(wide(x), site.shape, _rank(site))
+@lowers("_adaptive_avg_pool2d", rank=2)
+@lowers("_adaptive_avg_pool3d", rank=3)
+def adaptive_avg_pool(site: Site, x: Array, *_: object, rank: int) -> Array:
+    return _adaptive_average(wide(x), site.shape, rank)
 
 
-@lowers("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
-def adaptive_avg_pool_backward(site: Site, grad: Array, x: Array) -> Array:
-    return pullback(lambda x: _adaptive_average(x, grad.shape, _rank(site)), x.shape, grad)
+@lowers("_adaptive_avg_pool2d_backward", rank=2)
+@lowers("_adaptive_avg_pool3d_backward", rank=3)
+def adaptive_avg_pool_backward(site: Site, grad: Array, x: Array, *, rank: int) -> Array:
+    return pullback(lambda x: _adaptive_average(x, grad.shape, rank), x.shape, grad)
 
 
 def _larger(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -97,9 +97,11 @@ def _larger(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Arra
     return lax.select(second, y, x), lax.select(second, j, i)
 
 
-@lowers("max_pool2d_with_indices max_pool3d_with_indices")
-def max_pool(site: Site, x: Array, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *_: object) -> Any:
-    rank = _rank(site)
+@lowers("max_pool2d_with_indices", rank=2)
+@lowers("max_pool3d_with_indices", rank=3)
+def max_pool(
+    site: Site, x: Array, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *_: object, rank: int
+) -> Any:
     plane = x.shape[-rank:]
     positions = jnp.broadcast_to(jnp.arange(math.prod(plane)).reshape(plane), x.shape)
     lowest = np.asarray(-math.inf if is_float(x.dtype) else jnp.iinfo(x.dtype).min, x.dtype)
@@ -107,9 +109,10 @@ def max_pool(site: Site, x: Array, kernel: Ints, stride: Ints, padding: Ints, di
     return lax.reduce_window((x, positions), (lowest, np.int64(math.prod(plane))), _larger, **window)
 
 
-@lowers("adaptive_max_pool2d adaptive_max_pool3d")
-def adaptive_max_pool(site: Site, x: Array, *_: object) -> Any:
-    plane = x.shape[-_rank(site) :]
+@lowers("adaptive_max_pool2d", rank=2)
+@lowers("adaptive_max_pool3d", rank=3)
+def adaptive_max_pool(site: Site, x: Array, *_: object, rank: int) -> Any:
+    plane = x.shape[-rank:]
     pair = x, jnp.broadcast_to(jnp.arange(math.prod(plane)).reshape(plane), x.shape)
     start_from = np.asarray(-math.inf, x.dtype), np.int64(math.prod(plane))
     for dim in range(x.ndim - len(plane), x.ndim):
@@ -123,12 +126,16 @@ def adaptive_max_pool(site: Site, x: Array, *_: object) -> Any:
     return pair
 
 
-@lowers("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
-def max_pool_backward(site: Site, grad: Array, x: Array, *rest: Any) -> Array:
-    outer = x.shape[: -_rank(site)]
-    planes, area = math.prod(outer), math.prod(x.shape[len(outer) :])
-    addresses = rest[-1] + (jnp.arange(planes) * area).reshape(*outer, *[1] * _rank(site))
-    return jnp.zeros(x.size, wide(grad).dtype).at[addresses].add(wide(grad)).reshape(x.shape)
+@lowers("max_pool2d_with_indices_backward", rank=2)
+@lowers("max_pool3d_with_indices_backward", rank=3)
+def max_pool_backward(site: Site, grad: Array, x: Array, *rest: Any, rank: int) -> Array:
+    return jnp.zeros(x.size, wide(grad).dtype).at[addresses(x, rest[-1], rank)].add(wide(grad)).reshape(x.shape)
+
+
+def addresses(x: Array, indices: Array, rank: int) -> Array:
+    """From places in each plane to places in the whole."""
+    outer = x.shape[:-rank]
+    return indices + (jnp.arange(math.prod(outer)) * math.prod(x.shape[-rank:])).reshape(*outer, *[1] * rank)
 
 
 @lowers("im2col")

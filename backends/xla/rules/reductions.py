@@ -11,18 +11,18 @@ from .registry import Ints, Site, axis, cast, is_complex, is_float, lowers, wide
 Dims = Ints | int | None
 
 
-def _axes(x: Array, dims: Dims) -> tuple[int, ...]:
+def axes_of(x: Array, dims: Dims) -> tuple[int, ...]:
     """No dimensions means all of them."""
     dims = [dims] if isinstance(dims, int) else dims
     return tuple(axis(x, dim) for dim in dims) if dims and x.ndim else tuple(range(x.ndim))
 
 
 def _count(x: Array, dims: Dims) -> int:
-    return math.prod(x.shape[dim] for dim in _axes(x, dims))
+    return math.prod(x.shape[dim] for dim in axes_of(x, dims))
 
 
 def _over(site: Site, function: Any, x: Array, dims: Dims, **options: Any) -> Array:
-    result: Array = function(x, _axes(x, dims), **options)
+    result: Array = function(x, axes_of(x, dims), **options)
     return result.reshape(site.shape)
 
 
@@ -67,23 +67,24 @@ def amin(site: Site, x: Array, dims: Dims = None, *_: object) -> Array:
     return _over(site, jnp.min, x, dims)
 
 
-@lowers("any any.dim any.dims all all.dim all.dims")
-def any_or_all(site: Site, x: Array, dims: Dims = None, *_: object) -> Array:
+@lowers("any any.dim any.dims", combine=jnp.any)
+@lowers("all all.dim all.dims", combine=jnp.all)
+def any_or_all(site: Site, x: Array, dims: Dims = None, *_: object, combine: Any) -> Array:
     # Unlike the other reductions, these take an empty list to mean no dimension.
     if dims is not None and not isinstance(dims, int) and not dims:
         return x != 0
-    return _over(site, jnp.any if site.op.name().startswith("aten::any") else jnp.all, x != 0, dims)
+    return _over(site, combine, x != 0, dims)
 
 
-@lowers("argmax argmin")
-def argument(site: Site, x: Array, dim: int | None, *_: object) -> Array:
-    find = jnp.argmax if "max" in site.op.name() else jnp.argmin
+@lowers("argmax", find=jnp.argmax)
+@lowers("argmin", find=jnp.argmin)
+def argument(site: Site, x: Array, dim: int | None, *_: object, find: Any) -> Array:
     return find(x, dim if x.ndim else None).reshape(site.shape)
 
 
-@lowers("max.dim min.dim")
-def extreme(site: Site, x: Array, dim: int, *_: object) -> tuple[Array, Array]:
-    find = jnp.argmax if "max" in site.op.name() else jnp.argmin
+@lowers("max.dim", find=jnp.argmax)
+@lowers("min.dim", find=jnp.argmin)
+def extreme(site: Site, x: Array, dim: int, *_: object, find: Any) -> tuple[Array, Array]:
     x = jnp.atleast_1d(x)
     return _picked(site, x, find(x, dim, keepdims=True), dim)
 
@@ -95,7 +96,7 @@ def _picked(site: Site, x: Array, indices: Array, dim: int) -> tuple[Array, Arra
 @lowers("var_mean.correction")
 def var_mean(site: Site, x: Array, dims: Dims, correction: float | None, *_: object) -> tuple[Array, Array]:
     x, count = wide(x), _count(x, dims)
-    centre = jnp.sum(x, _axes(x, dims), keepdims=True) / count
+    centre = jnp.sum(x, axes_of(x, dims), keepdims=True) / count
     squares = _over(site, jnp.sum, _squared(x - centre), dims)
     return squares / max(count - (1 if correction is None else correction), 0), centre.reshape(site.shape)
 
@@ -166,12 +167,13 @@ def logcumsumexp(site: Site, x: Array, dim: int) -> Array:
     return lax.cumlogsumexp(jnp.atleast_1d(wide(x)), axis(x, dim)).reshape(site.shape)
 
 
-@lowers("cummax cummin")
-def running_extreme(site: Site, x: Array, dim: int) -> tuple[Array, Array]:
+@lowers("cummax", scan=lax.cummax)
+@lowers("cummin", scan=lax.cummin)
+def running_extreme(site: Site, x: Array, dim: int, *, scan: Any) -> tuple[Array, Array]:
     """The index is that of the latest element that was the extreme so far, or NaN."""
     x, dim = jnp.atleast_1d(x), axis(x, dim)
     keys = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else x
-    best = (lax.cummax if "max" in site.op.name() else lax.cummin)(keys, dim)
+    best = scan(keys, dim)
     places = lax.broadcasted_iota(jnp.int64, x.shape, dim)
     indices = lax.cummax(jnp.where((keys == best) | (keys != keys), places, 0), dim)
     return best.reshape(site.shape), indices.reshape(site.shape)
@@ -201,6 +203,8 @@ def stable_sort(site: Site, x: Array, stable: bool | None, dim: int, descending:
 @lowers("topk")
 def topk(site: Site, x: Array, k: int, dim: int, largest: bool, *_: object) -> tuple[Array, Array]:
     x, dim = jnp.atleast_1d(x), axis(x, dim)
+    if 0 in site.shape:
+        return jnp.zeros(site.shape, x.dtype), jnp.zeros(site.shape, jnp.int64)
     if not largest:
         return _picked(site, x, lax.slice_in_dim(jnp.argsort(x, dim, stable=True), 0, k, axis=dim), dim)
     # ATen ranks every NaN highest, whereas XLA ranks one with its sign bit set lowest.

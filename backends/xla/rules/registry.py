@@ -4,6 +4,7 @@ A rule takes a `Site` and then every argument of its operator by position, in th
 wider dtype than the operator's: the result is rounded once, by the caller.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -26,6 +27,8 @@ Operand: TypeAlias = Array | Scalar
 Ints: TypeAlias = Sequence[int]
 
 RULES: dict[OpOverload, Callable[..., Any]] = {}
+DERIVATIVES: dict[OpOverload, Callable[..., Any]] = {}
+"""What JAX differentiates in an operator's place. Each takes a rule's arguments, and its value is never used."""
 
 _SHARED = "bool uint8 uint16 uint32 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 JAX_DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, name): jnp.dtype(name) for name in _SHARED.split()}
@@ -36,18 +39,30 @@ class Inexpressible(Exception):
     """Arguments that a rule cannot translate. The message completes "the rule does not take ..."."""
 
 
-def lowers(names: str) -> Callable[[F], F]:
-    """Register a rule for overloads given as `relu add.Tensor`; a bare name is the default overload."""
+def overloads(names: str) -> list[OpOverload]:
+    """For names such as `relu add.Tensor`. A bare name is the default overload."""
+    return [resolve(f"aten.{name}" if "." in name else f"aten.{name}.default") for name in names.split()]
 
+
+def _registers(table: dict[OpOverload, Callable[..., Any]], names: str, parameters: Any) -> Callable[[F], F]:
     def register(rule: F) -> F:
-        for name in names.split():
-            op = resolve(f"aten.{name}" if "." in name else f"aten.{name}.default")
-            if op in RULES:
+        for op in overloads(names):
+            if op in table:
                 raise ValueError(f"{op} has two XLA rules")
-            RULES[op] = rule
+            table[op] = functools.partial(rule, **parameters) if parameters else rule
         return rule
 
     return register
+
+
+def lowers(names: str, **parameters: Any) -> Callable[[F], F]:
+    """Register a rule for these overloads. It gets the `parameters` by keyword."""
+    return _registers(RULES, names, parameters)
+
+
+def differentiates(names: str, **parameters: Any) -> Callable[[F], F]:
+    """The same for `DERIVATIVES`."""
+    return _registers(DERIVATIVES, names, parameters)
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,8 @@ class Site:
     device: str
     seed: Array
     position: int
+    is_wide: bool = False
+    """Whether a 16-bit result is taken to be f32."""
 
     @property
     def op(self) -> OpOverload:
@@ -77,7 +94,8 @@ class Site:
     @property
     def dtype(self) -> np.dtype:
         """The first result's dtype."""
-        return JAX_DTYPES[self.results[0].dtype]
+        dtype = JAX_DTYPES[self.results[0].dtype]
+        return opmath(dtype) if self.is_wide else dtype
 
     @property
     def on_cpu(self) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,38 +61,43 @@ def _taps(length: int, count: int, scale: float | None, corners: bool, cubic: bo
     return [((left + shift).clip(0, length - 1), weight) for shift, weight in weights]
 
 
-def _resize(name: str, x: Array, size: Ints, options: Sequence[Any]) -> Array:
-    corners, scales = options[0], options[-len(size) :]
+def _pick(x: Array, size: Ints, scales: Sequence[Any], exact: bool) -> Array:
     for dim in reversed(range(2, x.ndim)):
-        geometry = (x.shape[dim], size[dim - 2], scales[dim - 2])
-        if "nearest" in name:
-            x = jnp.take(x, _nearest(*geometry, "exact" in name, x.dtype == jnp.float64), dim, mode="clip")
-            continue
+        pixels = _nearest(x.shape[dim], size[dim - 2], scales[dim - 2], exact, x.dtype == jnp.float64)
+        x = jnp.take(x, pixels, dim, mode="clip")
+    return x
+
+
+def _interpolate(x: Array, size: Ints, options: Sequence[Any], cubic: bool) -> Array:
+    if not is_float(x.dtype):
+        raise Inexpressible("integers, which eager interpolates in fixed point")
+    corners, *scales = options
+    for dim in reversed(range(2, x.ndim)):
         first, *others = (
             jnp.take(x, index, dim, mode="clip") * cast(along(weight, dim, x.ndim), x.dtype)
-            for index, weight in _taps(*geometry, corners, "cubic" in name)
+            for index, weight in _taps(x.shape[dim], size[dim - 2], scales[dim - 2], corners, cubic)
         )
         x = sum(others, first)
     return x
 
 
-_UPSAMPLING = """
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-"""
+def upsample(site: Site, x: Array, size: Ints, *options: Any, resize: Any) -> Array:
+    resized: Array = resize(wide(x), size, options)
+    return resized
 
 
-@lowers(_UPSAMPLING)
-def upsample(site: Site, x: Array, size: Ints, *options: Any) -> Array:
-    if "nearest" not in site.op.name() and not is_float(x.dtype):
-        raise Inexpressible("integers, which eager interpolates in fixed point")
-    return _resize(site.op.name(), wide(x), size, options)
+def upsample_backward(site: Site, grad: Array, size: Ints, shape: Ints, *options: Any, resize: Any) -> Array:
+    return pullback(lambda x: resize(x, size, options), shape, grad)
 
 
-@lowers(" ".join(f"{name}_backward" for name in _UPSAMPLING.split()))
-def upsample_backward(site: Site, grad: Array, size: Ints, shape: Ints, *options: Any) -> Array:
-    return pullback(lambda x: _resize(site.op.name(), x, size, options), shape, grad)
+for _names, _resize in {
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": partial(_pick, exact=False),
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": partial(_pick, exact=True),
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": partial(_interpolate, cubic=False),
+    "upsample_bicubic2d": partial(_interpolate, cubic=True),
+}.items():
+    lowers(_names, resize=_resize)(upsample)
+    lowers(" ".join(f"{name}_backward" for name in _names.split()), resize=_resize)(upsample_backward)
 
 
 def _confined(position: Array, length: int, padding: int, corners: bool) -> Array:

@@ -11,7 +11,12 @@ from jax import Array, lax
 from .registry import Inexpressible, Ints, Scalar, Site, along, axis, cast, lowers, pullback
 
 
-@lowers("alias detach clone _to_copy lift_fresh lift_fresh_copy")
+@lowers("detach")
+def detach(site: Site, x: Array) -> Array:
+    return lax.stop_gradient(x)
+
+
+@lowers("alias clone _to_copy lift_fresh lift_fresh_copy")
 def identity(site: Site, x: Array, *_: object) -> Array:
     return x
 
@@ -165,7 +170,9 @@ def constant_pad(site: Site, x: Array, pad: Ints, value: Scalar) -> Array:
     return lax.pad(x, cast(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(padding)) + padding[::-1])
 
 
-def _edge_pad(x: Array, pad: Ints, reflect: bool) -> Array:
+@lowers("reflection_pad1d reflection_pad2d reflection_pad3d", reflect=True)
+@lowers("replication_pad1d replication_pad2d replication_pad3d", reflect=False)
+def edge_pad(site: Site, x: Array, pad: Ints, *, reflect: bool) -> Array:
     for n in range(len(pad) // 2):
         dim, last = x.ndim - 1 - n, x.shape[-1 - n] - 1
         source = np.arange(-pad[2 * n], last + 1 + pad[2 * n + 1])
@@ -173,15 +180,10 @@ def _edge_pad(x: Array, pad: Ints, reflect: bool) -> Array:
     return x
 
 
-@lowers("reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d")
-def edge_pad(site: Site, x: Array, pad: Ints) -> Array:
-    return _edge_pad(x, pad, "reflection" in site.op.name())
-
-
-@lowers("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
-@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
-def edge_pad_backward(site: Site, grad: Array, x: Array, pad: Ints) -> Array:
-    return pullback(lambda x: edge_pad(site, x, pad), x.shape, grad)
+@lowers("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward", reflect=True)
+@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward", reflect=False)
+def edge_pad_backward(site: Site, grad: Array, x: Array, pad: Ints, *, reflect: bool) -> Array:
+    return pullback(lambda x: edge_pad(site, x, pad, reflect=reflect), x.shape, grad)
 
 
 @lowers("unfold")
@@ -198,8 +200,9 @@ def unfold_backward(site: Site, grad: Array, shape: Ints, dim: int, size: int, s
     return pullback(lambda x: unfold(site, x, dim, size, step), shape, grad)
 
 
-@lowers("tril triu")
-def triangle(site: Site, x: Array, offset: int) -> Array:
+@lowers("tril", lower=True)
+@lowers("triu", lower=False)
+def triangle(site: Site, x: Array, offset: int, *, lower: bool) -> Array:
     above = jnp.arange(x.shape[-1]) - along(jnp.arange(x.shape[-2]), 0, 2)
-    keep = above <= offset if site.op.name() == "aten::tril" else above >= offset
+    keep = above <= offset if lower else above >= offset
     return jnp.where(keep, x, jnp.zeros((), x.dtype))

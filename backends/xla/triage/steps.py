@@ -9,8 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from ..graph import Functional
-from ..rules.registry import JAX_DTYPES
-from ..translate import translate
+from ..translate import argument_types, translate
 
 # Calls, by the parameter that holds what they call.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -54,8 +53,7 @@ def traced(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Bloc
 
 def translated(functional: Functional) -> tuple[Block, Any]:
     """The whole program. Its first input is the random seed."""
-    types = [((), np.uint32), *((at.shape, JAX_DTYPES[at.dtype]) for _, at in functional.reads)]
-    return traced(translate(functional), [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types])
+    return traced(translate(functional), argument_types(functional))
 
 
 def block_of(jaxpr: Any) -> Block:
