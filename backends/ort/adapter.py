@@ -13,6 +13,7 @@ from difftest.backend import Blame, Executable, Lab, Program, Script, Target, fl
 
 from .binding import Binder
 from .blame import blame
+from .constants import hold_constants
 from .export import export
 from .mutation import expose_writes
 from .rewrite import rewrite
@@ -31,7 +32,8 @@ def _numbers(module: fx.GraphModule) -> set[int]:
 
 
 def _with_numbers(outputs: Sequence[Tensor], numbers: set[int]) -> list[Any]:
-    return [output.item() if position in numbers else output for position, output in enumerate(outputs)]
+    """An output of another size stays a tensor, for the oracle to find wrong."""
+    return [output.item() if n in numbers and output.numel() == 1 else output for n, output in enumerate(outputs)]
 
 
 class OnnxRuntime:
@@ -51,6 +53,7 @@ class OnnxRuntime:
         numbers = _numbers(module)
         written = expose_writes(module, inputs)
         notes = rewrite(module, inputs)
+        hold_constants(module, program, inputs)
         exported = export(module, inputs, optimize=self._settings.optimize)
         session = open_session(exported.model, self._settings)
         nodes = placement(session)

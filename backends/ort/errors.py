@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from difftest.backend import Unsupported
+from difftest.backend import Failed, Unsupported
+
+from ..common.slips import is_slip
 
 
 class ExportError(Exception):
@@ -56,7 +58,7 @@ def root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     text = " ".join(str(error).strip().splitlines()[:2])
-    if "[ONNXRuntimeError]" not in text and type(error) is not RuntimeError:
+    if "[ONNXRuntimeError]" not in text and type(error) not in (RuntimeError, Failed):
         text = f"{type(error).__name__}: {text}"
     for pattern, replacement in _NOISE:
         text = pattern.sub(replacement, text)
@@ -71,5 +73,7 @@ def blamed_on(who: str, fault: type[Exception]) -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if is_slip(error):
+            raise
         cause = root_cause(error)
         raise (Unsupported if _REFUSALS.search(cause) else fault)(f"{who}: {cause}") from error

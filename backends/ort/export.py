@@ -58,7 +58,7 @@ def export_traced(
 ) -> tuple[Exported, ExportedProgram]:
     """The model, and the ATen graph that it is a translation of.
 
-    The data are graph inputs: a model that held them as constants would be folded away.
+    The inputs are graph inputs, and the module's buffers become initializers.
     """
     with quiet(), reused_tables(), blamed_on("torch.onnx.export", ExportError):
         result = torch.onnx.export(

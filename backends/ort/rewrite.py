@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from difftest.backend import Declined, bind
 
+from ..common.slips import is_slip
 from . import (  # noqa: F401 (they fill the table)
     rules_attention,
     rules_convolution,
@@ -36,7 +37,7 @@ def to_rewrite(module: fx.GraphModule) -> dict[fx.Node, OpOverload]:
 def rewrite(module: fx.GraphModule, inputs: Sequence[Tensor], only: Container[OpOverload] = RULES) -> list[str]:
     """Rewrite the module in place, and return a note for each operator replaced.
 
-    Rules are traced here and not during export, so that a failure of ours is `Declined`, never the exporter's error.
+    Rules are traced here and not during export, so that a failure of ours is never the exporter's error.
     """
     calls = {node: op for node, op in to_rewrite(module).items() if op in only}
     if not calls:
@@ -46,9 +47,9 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Tensor], only: Container[Op
         try:
             operands = [examples.of(operand) for operand in node.all_input_nodes]
             replacement = _trace(node, op, operands, examples.of(node) if _is_read(node) else None)
-        except Declined:
-            raise
         except Exception as error:
+            if isinstance(error, Declined) or is_slip(error):
+                raise
             raise Declined(f"difftest could not rewrite {op} for the ONNX exporter: {root_cause(error)}") from error
         module.add_submodule(name := f"rewritten_{node.name}", replacement)
         operand_nodes = tuple(node.all_input_nodes)

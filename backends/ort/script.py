@@ -1,6 +1,7 @@
 """This backend's part of a reproducer: the ONNX model alone if the runtime is at fault, else the export too."""
 
 import contextlib
+import copy
 import inspect
 import textwrap
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from difftest.backend import Blame, Program, Script, Unsupported, flatten, funct
 from . import arrays
 from .binding import CHANGES_AN_INPUT
 from .blame_exporter import KILLS
+from .constants import buffer_names, hold_constants
 from .errors import ExportError
 from .export import IR_VERSION, OPSET, Exported, export, input_name
 from .listing import graph_source, model_source
@@ -36,7 +38,9 @@ def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: S
     exported, files = None, dict[str, str | bytes]()
     if blame.detail != KILLS:
         with contextlib.suppress(ExportError, Unsupported):
-            exported = export(module, inputs, optimize=settings.optimize)
+            held = copy.deepcopy(module)
+            hold_constants(held, program, inputs)
+            exported = export(held, inputs, optimize=settings.optimize)
             files = {"model.onnx": _without_metadata(exported), "model.onnxtxt": exported.text()}
     if exported:
         complex_outputs = list(exported.complex_outputs)
@@ -55,7 +59,7 @@ def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: S
         is_changed = targets != [node.target for node in module.graph.nodes]
         parts = _torch_parts(program, module if is_changed else None, written, settings)
         parts += [inspect.getsource(arrays.to_numpy), inspect.getsource(arrays.to_torch)] * has_bf16
-        lines = _torch_lines(inputs, complex_outputs, has_bf16, settings)
+        lines = _torch_lines(inputs, complex_outputs, has_bf16, settings, bool(buffer_names(program)))
     # The model's last outputs are the final contents of the inputs that the program writes to.
     for n in reversed(written):
         lines += [
@@ -156,11 +160,18 @@ def _torch_parts(
         result = f"*f(*inputs), {finals}  # the exporter drops a write to an input unless that is returned"
     else:
         result = "f(*inputs)"
-    return [*parts, f"class Model(torch.nn.Module):\n    def forward(self, *inputs):\n        return {result}\n"]
+    methods, lines = [], [f"return {result}"]
+    if names := buffer_names(program):
+        buffers = [f'self.register_buffer("{name}", inputs[{n}].clone())' for n, name in names.items()]
+        methods.append(_function("__init__(self, inputs)", ["super().__init__()", *buffers]))
+        given = (f"self.{names[n]}" if n in names else f"inputs[{n}]" for n in range(len(program.inputs)))
+        lines.insert(0, f"inputs = [{', '.join(given)}]")
+    methods.append(_function("forward(self, *inputs)", lines))
+    return [*parts, "class Model(torch.nn.Module):\n" + textwrap.indent("\n".join(methods), "    ")]
 
 
 def _torch_lines(
-    inputs: Sequence[Tensor], complex_outputs: Sequence[bool], has_bf16: bool, settings: Settings
+    inputs: Sequence[Tensor], complex_outputs: Sequence[bool], has_bf16: bool, settings: Settings, has_constants: bool
 ) -> list[str]:
     def array(n: int) -> str:
         if has_bf16:
@@ -172,7 +183,7 @@ def _torch_lines(
     moved = "" if settings.device.type == "cpu" else f".to({str(settings.device)!r})"
     return [
         "model = torch.onnx.export(",
-        f"    Model().eval(), tuple(inputs), input_names={names},",
+        f"    Model({'inputs' * has_constants}).eval(), tuple(inputs), input_names={names},",
         f"    opset_version={OPSET}, dynamo=True, optimize={settings.optimize}, verbose=False,",
         ").model_proto",
         f"model.ir_version = {IR_VERSION}",

@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 from onnx import TensorProto, helper
 
-from difftest.backend import Target, Unavailable
+from difftest.backend import Failed, Target, Unavailable
 
 from .errors import SessionError, blamed_on, root_cause
 from .export import IR_VERSION, OPSET
@@ -113,7 +113,7 @@ def _create(model: onnx.ModelProto, settings: Settings) -> onnxruntime.Inference
         )
     # A provider that fails to load is replaced by the CPU's without an exception, even with fallback off.
     if session.get_providers()[0] != settings.provider:
-        raise RuntimeError(f"{settings.provider} did not load, so models would run on the CPU")
+        raise Failed(f"{settings.provider} did not load, so models would run on the CPU")
     return session
 
 

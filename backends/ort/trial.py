@@ -13,6 +13,7 @@ from difftest.backend import Executable, Lab, in_eager, to_graph, turning_point
 
 from .arrays import to_numpy, to_torch
 from .binding import deliver, with_complex
+from .constants import hold_constants
 from .evaluate import Engine, Values
 from .export import Exported, export_traced, input_name
 from .mutation import expose_writes
@@ -34,6 +35,7 @@ class Trial:
         module, inputs = self.plain(), self.lab.inputs()
         expose_writes(module, inputs)
         rewrite(module, inputs, rewritten)
+        hold_constants(module, self.lab.program, inputs)
         return module
 
     @cached_property

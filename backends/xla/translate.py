@@ -19,7 +19,7 @@ from difftest.backend import Declined, Unsupported, bind
 from ..common.slips import is_slip
 from .graph import Functional, Meta, constant, steered
 from .rules import DERIVATIVES, RULES, Site
-from .rules.registry import JAX_DTYPES, Inexpressible, opmath, rounded, wide
+from .rules.registry import JAX_DTYPES, Inexpressible, is_inexact, opmath, rounded, wide
 from .transfer import to_numpy
 
 
@@ -97,7 +97,7 @@ def apply_differentiably(site: Site, args: Any, kwargs: Any) -> Any:
     if op not in RULES:  # its value comes from a decomposition
         return path
     value = apply_rule(site, *tree_map_only(_is_array, lax.stop_gradient, (args, kwargs)))
-    return jax.tree.map(lambda a, b: _steered(a, b) if jnp.issubdtype(a.dtype, jnp.inexact) else a, value, path)
+    return jax.tree.map(lambda a, b: _steered(a, b) if is_inexact(a.dtype) else a, value, path)
 
 
 def _is_array(leaf: Any) -> bool:

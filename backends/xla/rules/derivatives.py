@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from . import indexing, pointwise, pooling, reductions
 from .reductions import Dims, axes_of
-from .registry import RULES, Operand, Site, axis, differentiates, is_complex
+from .registry import RULES, Inexpressible, Operand, Site, axis, differentiates, is_complex
 
 fixed = lax.stop_gradient
 
@@ -47,13 +47,19 @@ def _sinc(x: Array) -> Array:
     return _where(x != 0, (angle * jnp.cos(angle) - jnp.sin(angle)) / (angle * x))
 
 
+def _logit(x: Array, eps: float | None) -> Array:
+    edge, outside = (0, math.nan) if eps is None else (eps, 0)
+    return jnp.where((x < edge) | (x > 1 - edge), outside, 1 / (x * (1 - x)))
+
+
 # The slope of a function of one tensor, from its arguments.
 _SLOPES: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, slope: jnp.where(x > 0, 1, jnp.asarray(slope, x.dtype)),
     "elu": lambda x, alpha, scale, rate: jnp.where(x > 0, scale, alpha * scale * rate * jnp.exp(x * rate)),
     "celu": lambda x, alpha: jnp.where(x > 0, 1, jnp.exp(x / alpha)),
     "softplus": lambda x, beta, limit: jnp.where(x * beta > limit, 1, lax.logistic(x * beta)),
-    "hardswish": lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, x / 3 + 0.5)),
+    "logit": _logit,
+    "special_entr": lambda x: -1 - jnp.log(x),
     "silu": _silu,
     "mish": _mish,
     "sinc": _sinc,
@@ -87,6 +93,39 @@ for _names, _function in _GATES.items():
 @differentiates("hardsigmoid")
 def hardsigmoid(site: Site, x: Array) -> Array:
     return _where((x > -3) & (x < 3), x) / 6
+
+
+@differentiates("hardswish")
+def hardswish(site: Site, x: Array) -> Array:
+    return _where(~(x <= -3), x) * jnp.where(x >= 3, 1, fixed(x) / 3 + 0.5)
+
+
+@differentiates("_prelu_kernel")
+def prelu(site: Site, x: Array, weight: Array) -> Array:
+    x, weight = jnp.broadcast_arrays(x, weight)
+    return x * jnp.where(x > 0, 1, fixed(weight)) + _where(~(x > 0), weight) * fixed(x)
+
+
+def _loss(terms: Array, reduction: int) -> Array:
+    return terms if reduction == 0 else jnp.sum(terms) / (terms.size if reduction == 1 else 1)
+
+
+@differentiates("smooth_l1_loss")
+def smooth_l1_loss(site: Site, x: Array, target: Array, reduction: int, beta: float) -> Array:
+    error = site.operand(x) - site.operand(target)
+    return _loss(error * jnp.clip(fixed(error) / beta, -1, 1), reduction)
+
+
+@differentiates("huber_loss")
+def huber_loss(site: Site, x: Array, target: Array, reduction: int, delta: float) -> Array:
+    error = site.operand(x) - site.operand(target)
+    return _loss(error * jnp.clip(fixed(error), -delta, delta), reduction)
+
+
+@differentiates("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")
+def xlogy(site: Site, x: Operand, y: Operand) -> Array:
+    x, y = jnp.broadcast_arrays(site.operand(x), site.operand(y))
+    return _where((x != 0) | ~(y <= 0), x) * jnp.log(fixed(y)) + y * fixed(x / y)
 
 
 @differentiates("elu_backward")
@@ -179,11 +218,11 @@ def remainder(site: Site, x: Array, y: Operand, *, mode: str) -> Array:
 
 @differentiates("pow.Tensor_Tensor pow.Scalar pow.Tensor_Scalar")
 def power(site: Site, x: Operand, y: Operand) -> Array:
-    base, exponent = site.operand(x), site.operand(y)
+    base, exponent = jnp.broadcast_arrays(site.operand(x), site.operand(y))
     a, b = fixed(base), fixed(exponent)
     by_base = jnp.power(a, b - 1) if isinstance(y, Array) else pointwise.power(site, a, y - 1)
     flat_in_exponent = (a == 0) & (b.real >= 0) & (b.imag == 0)
-    return base * _where(b != 0, b * by_base) + exponent * _where(~flat_in_exponent, jnp.power(a, b) * jnp.log(a))
+    return _where(b != 0, base) * (b * by_base) + exponent * _where(~flat_in_exponent, jnp.power(a, b) * jnp.log(a))
 
 
 @differentiates("hypot")
@@ -217,6 +256,22 @@ def extreme(site: Site, x: Array, *, find: Any) -> Array:
     return _shared(x, jnp.where(has_nan, x != x, x == find(x)), tuple(range(x.ndim)))
 
 
+@differentiates("amax", find=jnp.max)
+@differentiates("amin", find=jnp.min)
+def extreme_along(site: Site, x: Array, dims: Dims, *_: object, find: Any) -> Array:
+    """Ties share the gradient. Nothing ties with a NaN, which makes each share 0 / 0."""
+    axes = axes_of(x, dims)
+    ties = (x == find(x, axes, keepdims=True)).astype(x.dtype)
+    return (jnp.sum(x * ties, axes) / jnp.sum(ties, axes)).reshape(site.shape)
+
+
+@differentiates("cumprod")
+def cumprod(site: Site, x: Array, dim: int, *_: object) -> Array:
+    """Eager divides by each element, so one that is not finite gets NaN."""
+    x = site.operand(x)
+    return reductions.cumprod(site, x, dim) + x * _where(~jnp.isfinite(x), jnp.full_like(x, math.nan))
+
+
 @differentiates("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.Scalar")
 def norm(site: Site, x: Array, order: float | None, dims: Dims = None, *_: object) -> Array:
     """The gradient is 0 where an element or the norm is."""
@@ -245,7 +300,7 @@ def pdist(site: Site, x: Array, order: float) -> Array:
 @differentiates("std_mean.correction")
 def std_mean(site: Site, *args: Any) -> tuple[Array, Array]:
     variance, centre = reductions.var_mean(site, *args)
-    return variance * _where(variance != 0, 0.5 * lax.rsqrt(fixed(variance))), centre
+    return _where(variance != 0, variance) * (0.5 * lax.rsqrt(fixed(variance))), centre
 
 
 @differentiates("std.correction")
@@ -265,6 +320,35 @@ def max_pool(site: Site, x: Array, *geometry: Any, rank: int) -> tuple[Array, Ar
     """The gradient goes to the one element that the indices name."""
     indices = RULES[site.op](site, fixed(x), *geometry)[1]
     return x.ravel()[pooling.addresses(x, indices, rank)], indices
+
+
+@differentiates("scatter.src")
+def scatter(site: Site, x: Array, dim: int, index: Array, src: Array) -> Array:
+    """Of several writes to one place, each gets the gradient."""
+    return indexing.scatter_add(site, indexing.scatter(site, x, dim, index, 0), dim, index, src)
+
+
+@differentiates("index_put")
+def index_put(site: Site, x: Array, indices: Any, values: Array, accumulate: bool) -> Array:
+    rest = x if accumulate else indexing.index_put(site, x, indices, jnp.zeros_like(values), False)
+    return indexing.index_put(site, rest, indices, values, True)
+
+
+@differentiates("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    site: Site, weight: Array, indices: Array, offsets: Array, by_frequency: bool, mode: int, *rest: Any
+) -> tuple[Array, None, None, None]:
+    """The gradient of a maximum goes to the first of equal rows."""
+    if by_frequency:
+        raise Inexpressible("gradients that are scaled by frequency")
+    result = indexing.embedding_bag(site, weight, indices, offsets, by_frequency, mode, *rest)
+    if mode != 2 or indices.size == 0:
+        return result
+    bags = jnp.where(indices == rest[-1], site.shape[0], indexing.bags_of(offsets, indices.size))
+    rows, places = weight[indices], jnp.arange(indices.size)[:, None]
+    winners = jnp.where((rows == result[0][bags]) | (rows != rows), places, indices.size)
+    first = jnp.full(site.shape, indices.size).at[bags].min(winners, mode="drop")
+    return jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0), None, None, None
 
 
 @differentiates("embedding")

@@ -145,7 +145,7 @@ def embedding_backward(site: Site, grad: Array, indices: Array, rows: int, paddi
     return _add(jnp.zeros(site.shape, grad.dtype), jnp.where(indices == padding, rows, indices), grad)
 
 
-def _bags(offsets: Array, count: int) -> Array:
+def bags_of(offsets: Array, count: int) -> Array:
     """The bag of each index."""
     return jnp.cumsum(jnp.zeros(count, jnp.int64).at[offsets[1:]].add(1, mode="drop"))
 
@@ -165,7 +165,7 @@ def embedding_bag(
 ) -> tuple[Array, None, None, None]:
     """The other three results are each kernel's private notes for its backward."""
     count = site.shape[0]
-    bags = jnp.where(indices == padding, count, _bags(offsets, indices.size))
+    bags = jnp.where(indices == padding, count, bags_of(offsets, indices.size))
     rows = wide(weight[indices])
     rows = rows if scales is None else rows * wide(scales)[:, None]
     sizes = _add(jnp.zeros(count, rows.dtype), bags, jnp.ones((), rows.dtype))[:, None]
@@ -180,7 +180,7 @@ def embedding_bag(
 def embedding_bag_scales_backward(
     site: Site, grad: Array, weight: Array, indices: Array, offsets: Array, bags: Array, mode: int, padding: int
 ) -> Array:
-    bags = bags if bags.size else _bags(offsets, indices.size)
+    bags = bags if bags.size else bags_of(offsets, indices.size)
     return jnp.where(indices == padding, 0, jnp.sum(wide(grad[bags]) * wide(weight[indices]), 1))
 
 

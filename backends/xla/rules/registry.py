@@ -132,6 +132,10 @@ def is_complex(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.complexfloating))
 
 
+def is_inexact(dtype: Any) -> bool:
+    return is_float(dtype) or is_complex(dtype)
+
+
 def opmath(dtype: Any) -> np.dtype:
     return jnp.dtype("float32") if dtype in (jnp.float16, jnp.bfloat16) else jnp.dtype(dtype)
 

@@ -9,7 +9,7 @@ from difftest.backend import Blame, Lab
 
 from ..compile import Options
 from ..decompositions import OURS
-from ..rules import RULES
+from ..rules import DERIVATIVES, RULES
 from .passes import Dump, dumping, take_dump, without
 from .variants import Variants
 
@@ -66,6 +66,9 @@ def _decomposing(lab: Lab, variants: Variants) -> Blame:
             continue
         if op in OURS:
             return Blame("difftest", f"difftest's decomposition of {op}: {_OURS}", "difftest", f"our rewrite of {op}")
+        if (lab.result.subject or {}).get("role") == "gradient":  # torch promises a decomposition's values alone
+            detail = f"difftest differentiates torch's decomposition of {op}: {_OURS}"
+            return Blame("difftest", detail, "difftest", f"our derivative of {op}")
         return Blame("decomposition", f"torch's decomposition of {op}", "pytorch", f"decomposition of {op}")
     if lab.fails("the program in eager", variants.eager) is not False:
         return Blame(detail="the program fails in eager too, so eager cannot check the stages before XLA")
@@ -75,7 +78,7 @@ def _decomposing(lab: Lab, variants: Variants) -> Blame:
 
 def _rule(lab: Lab, variants: Variants) -> Blame:
     targets = dict.fromkeys(node.target for node in variants.functional.graph.nodes)
-    for op in (target for target in targets if isinstance(target, OpOverload) and target in RULES):
+    for op in (target for target in targets if isinstance(target, OpOverload) and target in RULES | DERIVATIVES):
         if lab.fails(f"the graph in eager, with only {op} by difftest's rule, in NumPy", partial(variants.rule, op)):
             return Blame("difftest", f"difftest's rule for {op}: {_OURS}", "difftest", f"our rule for {op}")
     return Blame(detail="it fails without XLA too, but no one rule of difftest's makes it fail")

@@ -77,6 +77,10 @@ def _run(
         lines.append(f"memory{index} = np.zeros({at.span}, {literal(JAX_DTYPES[at.dtype])})")
         lines.append(f"{place(index, at)}[...] = inputs[{index}]")
     arguments = ["np.uint32(0)"] * is_random + [place(*region) for region in functional.reads]
+    for n, meta in functional.cotangents.items():
+        cotangent = f"inputs[{len(layouts) - len(functional.outputs) + n}]"
+        padding = f"[(0, {sum(meta.shape[:1])} - len({cotangent})), *[(0, 0)] * {len(meta.shape) - 1}]"
+        arguments.append(cotangent if positions[1][n] is None else f"np.pad({cotangent}, {padding})")
     lines.append("with jax.default_device(device):")
     lines.append(f"    results = [np.array(result) for result in jitted({', '.join(arguments)})]")
     values, counts, contents = positions

@@ -261,6 +261,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "is_finite": np.isfinite,
     "shift_left": np.left_shift,
     "shift_right_arithmetic": np.right_shift,
+    "digamma": special.digamma,
     "erf": special.erf,
     "erfc": special.erfc,
     "erf_inv": special.erfinv,

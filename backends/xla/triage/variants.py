@@ -6,20 +6,21 @@ from typing import Any
 
 import jax
 import numpy as np
+import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from difftest.backend import Executable, Program, to_graph
+from difftest.backend import Executable, Program, in_eager
 
 from ..compile import Options, compile_lowered, lower
 from ..decompose import decompose
 from ..execute import executable
 from ..graph import Functional, run_eagerly
 from ..rules import Site
-from ..rules.registry import JAX_DTYPES
+from ..rules.registry import JAX_DTYPES, is_inexact
 from ..transfer import to_numpy, to_torch
-from ..translate import apply_rule, translate
+from ..translate import apply_differentiably, apply_rule, pulled_back, translate
 from .evaluate import Arrays, evaluate
 from .steps import Block, Step, Variable, traced, translated
 
@@ -43,8 +44,7 @@ class Variants:
         return lower(translate(self.functional), self.functional, self.device)
 
     def eager(self) -> Executable:
-        forward = to_graph(self._program, self._place).forward
-        return Executable(lambda inputs: forward(*inputs))
+        return in_eager(self._program, self._place)
 
     def graph(self, whole: Collection[OpOverload] = ()) -> Executable:
         """The functional graph in eager, with these operators not decomposed."""
@@ -86,13 +86,42 @@ class Variants:
             return jax.tree.leaves(compiled(*map(self._placed, given.values())))
 
     def _by_rule(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-        sources = node.all_input_nodes
+        sources, trains = node.all_input_nodes, self.functional.gradients is not None
 
-        def function(seed: jax.Array, *arrays: Any) -> Any:
+        def function(*arrays: Any) -> Any:
             args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(sources, arrays, strict=True)).__getitem__)
-            return apply_rule(Site(node, self._place, seed, 0), args, kwargs)
+            site = Site(node, self._place, jax.numpy.uint32(0), 0)
+            return (apply_differentiably if trains else apply_rule)(site, args, kwargs)
 
-        arguments = [np.uint32(0), *(to_numpy(values[source]) for source in sources)]
+        tensors = [values[source] for source in sources]
+        results = self._in_numpy(function, tensors)
+        return self._with_history(function, tensors, results) if trains else results
+
+    def _with_history(self, function: Callable[..., Any], tensors: Sequence[Tensor], results: Any) -> Any:
+        """The function's results, joined to torch's autograd by JAX's derivative of it."""
+        leaves, structure = jax.tree.flatten(results)
+        moving = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]
+        inexact = [n for n, leaf in enumerate(leaves) if is_inexact(JAX_DTYPES[leaf.dtype])]
+
+        def gradients(*arrays: Any) -> Any:
+            def forward(*moved: Any) -> Any:
+                given = dict(enumerate(arrays[: len(tensors)])) | dict(zip(moving, moved, strict=True))
+                found = jax.tree.leaves(function(*given.values()))
+                return [found[n] for n in inexact], None
+
+            return pulled_back(forward, [arrays[n] for n in moving], arrays[len(tensors) :])[1]
+
+        def backward(_: Any, *cotangents: Tensor) -> Any:
+            return tuple(self._in_numpy(gradients, [*tensors, *(cotangents[n] for n in inexact)]))
+
+        class Joined(torch.autograd.Function):
+            forward = staticmethod(lambda *_: tuple(leaves))
+
+        Joined.backward = staticmethod(backward)  # type: ignore[method-assign]
+        return jax.tree.unflatten(structure, Joined.apply(*(tensors[n] for n in moving)))
+
+    def _in_numpy(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+        arguments = [to_numpy(tensor) for tensor in tensors]
         block, structure = traced(function, arguments)
         results = jax.tree.unflatten(structure, evaluate(block, arguments))
         return tree_map_only(np.ndarray, self._tensor, results)

@@ -7,6 +7,7 @@ import torch
 
 from difftest.aten import TORCH_DTYPES, execute
 from difftest.backend import Declined, Target, Unsupported, to_graph
+from difftest.backend.failures import is_ours
 from difftest.program import parse_program
 from difftest_backends.ort import OnnxRuntime, caches
 from difftest_backends.ort.errors import SessionError, root_cause
@@ -185,6 +186,14 @@ def test_a_broken_rule_is_not_blamed_on_the_exporter(monkeypatch):
     monkeypatch.setitem(RULES, op, dataclasses.replace(RULES[op], function=lambda grad, *_: grad.view(1000)))
     with pytest.raises(Declined, match=r"difftest could not rewrite aten\.avg_pool2d_backward"):
         compiled(parse(AVERAGE_POOL))
+
+
+def test_a_slip_in_a_rewrite_is_a_fault_of_ours(monkeypatch):
+    op = aten.avg_pool2d_backward.default
+    monkeypatch.setitem(RULES, op, RULES[aten.silu_backward.default])
+    with pytest.raises(TypeError) as raised:
+        compiled(parse(AVERAGE_POOL))
+    assert is_ours(raised.value)
 
 
 def test_reading_the_memory_of_a_strided_input_is_declined():

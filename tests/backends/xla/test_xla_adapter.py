@@ -8,12 +8,14 @@ import torch
 
 from difftest.aten import execute
 from difftest.backend import Declined, Target, Unavailable, Unsupported
+from difftest.backend.failures import is_ours
 from difftest.inputs import copy_of, draw
 from difftest.inputs.tensors import storage_of
 from difftest.program import parse_program
 from difftest_backends.xla import Xla, executable
 from difftest_backends.xla.compile import refusals
 from difftest_backends.xla.decompose import decompose
+from difftest_backends.xla.decompositions import OURS
 from difftest_backends.xla.graph import run_eagerly
 from difftest_backends.xla.rules import RULES
 from difftest_backends.xla.translate import translate
@@ -70,6 +72,8 @@ PROGRAMS = {
     "a 0-d operand that wraps": (
         "x = T([2], u8, values=[0, 1]); y = T([], i16, values=[256]); r = aten.logical_or.default(x, y); return r"
     ),
+    "topk of nothing": "x = T([0, 3], f32); r, i = aten.topk.default(x, 2); return r, i",
+    "topk of none": "x = T([2, 0], f32); r, i = aten.topk.default(x, 0); return r, i",
     "empty": "x = T([0, 3], f16); r = aten.relu_.default(x); return r",
 }
 
@@ -162,16 +166,25 @@ def test_what_we_cannot_express_is_declined(xla, calls, message):
 @pytest.mark.parametrize(
     ("rule", "error", "message"),
     [
-        (lambda site, x: 1 // 0, Declined, "rule for aten.relu.default failed"),
-        (lambda site, x: x[:1], Declined, "gave the shape"),
+        (lambda site, x: jax.lax.top_k(x, 9), RuntimeError, "rule for aten.relu.default failed"),
+        (lambda site, x: x[:1], ValueError, "gave the shape"),
+        (RULES[aten.add.Tensor], TypeError, "missing 2 required"),
         (lambda site, x: jax.lax.erf(x), Unsupported, "does not accept dtype int64"),
     ],
 )
 def test_a_failing_rule_is_never_xlas_error(xla, monkeypatch, rule, error, message):
     monkeypatch.setitem(RULES, aten.relu.default, rule)
     program = parse("x = T([4], i64); r = aten.relu.default(x); return r")
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as raised:
         xla.compile(program, draw(program))
+    assert is_ours(raised.value) == (error is not Unsupported)
+
+
+def test_a_slip_in_a_decomposition_of_ours_is_a_fault(xla, monkeypatch):
+    monkeypatch.setitem(OURS, aten.relu.default, OURS[aten.masked_select.default])
+    with pytest.raises(TypeError) as raised:
+        xla.compile(parse("x = T([4], f32); r = aten.relu.default(x); return r"), [torch.ones(4)])
+    assert is_ours(raised.value)
 
 
 def test_only_unimplemented_is_unsupported():
