@@ -164,6 +164,8 @@ def _forward(graph: fx.Graph, given: Sequence[Tensor], stand_ins: Mapping[Any, C
             return args[0]
         if stand_ins and node.target in stand_ins:
             result = stand_ins[node.target](node, values)
+        elif node.target is torch.ops.aten.copy.default:  # autograd knows only the form that writes
+            result = args[0].clone().copy_(args[1])
         else:
             result = next(arguments) if node.op == "placeholder" else node.target(*args, **kwargs)
         values[node] = tree_map_only(Tensor, _dense, result)

@@ -1,4 +1,4 @@
-"""Faults that are planted in Inductor through --setup, from the run to the reproducer."""
+"""Faults that are planted in a compiler through --setup, from the run to the reproducer."""
 
 import json
 import shutil
@@ -46,6 +46,17 @@ def test_a_pass_that_is_wrong_only_in_backward_graphs(cli, tmp_path):
     assert (reduced.mode, [call.op for call in reduced.calls]) == ("train", ["aten.sin.default"])
     assert reduced.inputs[0][1].numel == 1
     assert cli.run(folder / "reduced.prog", "--backends", "inductor", "--setup", setup, *QUICK).status == 1
+    setup.write_text("")
+    assert subprocess.run([sys.executable, folder / "repro.py"]).returncode == 0
+
+
+def test_code_that_only_xlas_backward_pass_uses(cli, tmp_path):
+    setup = Path(shutil.copy(SETUPS / "wrong_xla_cosine.py", tmp_path))
+    program = "Program: sine\nx = T([2], f32)\nr = aten.sin.default(x)\nreturn r\n"
+    run = cli.run(program, "--backends", "xla", "--setup", setup, "--mode", "eval,train", *QUICK)
+    assert {key for key, verdict in verdicts(run).items() if verdict != "match"} == {("xla", "train")}
+    folder, finding, _ = triaged(cli, run)
+    assert finding["blame"]["stage"] == "codegen" and "XLA's code for cos" in finding["blame"]["detail"]
     setup.write_text("")
     assert subprocess.run([sys.executable, folder / "repro.py"]).returncode == 0
 

@@ -122,6 +122,12 @@ def huber_loss(site: Site, x: Array, target: Array, reduction: int, delta: float
     return _loss(error * jnp.clip(fixed(error), -delta, delta), reduction)
 
 
+@differentiates("soft_margin_loss")
+def soft_margin_loss(site: Site, x: Array, target: Array, reduction: int) -> Array:
+    margin = site.operand(x) * site.operand(target)
+    return _loss(-margin * lax.logistic(-fixed(margin)), reduction)
+
+
 @differentiates("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")
 def xlogy(site: Site, x: Operand, y: Operand) -> Array:
     x, y = jnp.broadcast_arrays(site.operand(x), site.operand(y))
@@ -131,7 +137,7 @@ def xlogy(site: Site, x: Operand, y: Operand) -> Array:
 @differentiates("elu_backward")
 def elu_backward(site: Site, grad: Array, alpha: float, scale: float, rate: float, is_result: bool, x: Array) -> Array:
     slope = RULES[site.op](site, jnp.ones_like(grad), alpha, scale, rate, is_result, fixed(x))
-    return grad * slope + x * fixed(grad * rate * (1 if is_result else slope) * (x < 0))
+    return grad * slope + x * fixed(grad * rate * (1 if is_result else slope) * jnp.where(x < 0, 1.0, 0.0))
 
 
 @differentiates("hardswish_backward")
@@ -262,7 +268,7 @@ def extreme_along(site: Site, x: Array, dims: Dims, *_: object, find: Any) -> Ar
     """Ties share the gradient. Nothing ties with a NaN, which makes each share 0 / 0."""
     axes = axes_of(x, dims)
     ties = (x == find(x, axes, keepdims=True)).astype(x.dtype)
-    return (jnp.sum(x * ties, axes) / jnp.sum(ties, axes)).reshape(site.shape)
+    return jnp.sum(x * (ties / jnp.sum(ties, axes, keepdims=True)), axes).reshape(site.shape)
 
 
 @differentiates("cumprod")
@@ -338,7 +344,7 @@ def index_put(site: Site, x: Array, indices: Any, values: Array, accumulate: boo
 def embedding_bag(
     site: Site, weight: Array, indices: Array, offsets: Array, by_frequency: bool, mode: int, *rest: Any
 ) -> tuple[Array, None, None, None]:
-    """The gradient of a maximum goes to the first of equal rows."""
+    """The gradient of a maximum goes to the first of equal rows, and to a NaN only if it opens its bag."""
     if by_frequency:
         raise Inexpressible("gradients that are scaled by frequency")
     result = indexing.embedding_bag(site, weight, indices, offsets, by_frequency, mode, *rest)
@@ -346,9 +352,14 @@ def embedding_bag(
         return result
     bags = jnp.where(indices == rest[-1], site.shape[0], indexing.bags_of(offsets, indices.size))
     rows, places = weight[indices], jnp.arange(indices.size)[:, None]
-    winners = jnp.where((rows == result[0][bags]) | (rows != rows), places, indices.size)
-    first = jnp.full(site.shape, indices.size).at[bags].min(winners, mode="drop")
-    return jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0), None, None, None
+
+    def first(among: Array) -> Array:
+        return jnp.full(site.shape, indices.size).at[bags].min(jnp.where(among, places, indices.size), mode="drop")
+
+    opens = places == first(jnp.ones(rows.shape, bool))[bags]
+    keys = jnp.where(rows == rows, fixed(rows), jnp.where(opens, math.inf, -math.inf))
+    largest = jnp.full(site.shape, -math.inf, keys.dtype).at[bags].max(keys, mode="drop")
+    return jnp.take_along_axis(rows, first(keys == largest[bags]), 0, mode="fill", fill_value=0), None, None, None
 
 
 @differentiates("embedding")

@@ -1,0 +1,6 @@
+"""For --setup: JAX lowers a cosine to a hyperbolic tangent. In a program of sines, only the gradient has one."""
+
+from jax import lax
+from jax.interpreters import mlir
+
+mlir.register_lowering(lax.cos_p, mlir.lower_fun(lambda x, **_: lax.tanh(x), multiple_results=False), platform="cpu")
