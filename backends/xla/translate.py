@@ -92,8 +92,8 @@ def apply_differentiably(site: Site, args: Any, kwargs: Any) -> Any:
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Array)]
     if op not in DERIVATIVES and all(opmath(x.dtype) == x.dtype for x in operands):
         return apply_rule(site, args, kwargs)
-    widened = tree_map_only(_is_array, wide, (args, kwargs))
-    path = apply_rule(replace(site, is_wide=True), *widened, DERIVATIVES.get(op))
+    wide_args, wide_kwargs = tree_map_only(_is_array, wide, (args, kwargs))
+    path = apply_rule(replace(site, is_wide=True), wide_args, wide_kwargs, DERIVATIVES.get(op))
     if op not in RULES:  # its value comes from a decomposition
         return path
     value = apply_rule(site, *tree_map_only(_is_array, lax.stop_gradient, (args, kwargs)))

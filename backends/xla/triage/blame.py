@@ -66,7 +66,7 @@ def _decomposing(lab: Lab, variants: Variants) -> Blame:
             continue
         if op in OURS:
             return Blame("difftest", f"difftest's decomposition of {op}: {_OURS}", "difftest", f"our rewrite of {op}")
-        if (lab.result.subject or {}).get("role") == "gradient":  # torch promises a decomposition's values alone
+        if lab.result.subject and lab.result.subject["role"] == "gradient":  # torch promises only the values
             detail = f"difftest differentiates torch's decomposition of {op}: {_OURS}"
             return Blame("difftest", detail, "difftest", f"our derivative of {op}")
         return Blame("decomposition", f"torch's decomposition of {op}", "pytorch", f"decomposition of {op}")

@@ -111,13 +111,15 @@ class Variants:
 
             return pulled_back(forward, [arrays[n] for n in moving], arrays[len(tensors) :])[1]
 
-        def backward(_: Any, *cotangents: Tensor) -> Any:
-            return tuple(self._in_numpy(gradients, [*tensors, *(cotangents[n] for n in inexact)]))
+        in_numpy = self._in_numpy
 
         class Joined(torch.autograd.Function):
             forward = staticmethod(lambda *_: tuple(leaves))
 
-        Joined.backward = staticmethod(backward)  # type: ignore[method-assign]
+            @staticmethod
+            def backward(ctx: Any, *cotangents: Any) -> Any:
+                return tuple(in_numpy(gradients, [*tensors, *(cotangents[n] for n in inexact)]))
+
         return jax.tree.unflatten(structure, Joined.apply(*(tensors[n] for n in moving)))
 
     def _in_numpy(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
