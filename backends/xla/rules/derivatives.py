@@ -122,12 +122,6 @@ def huber_loss(site: Site, x: Array, target: Array, reduction: int, delta: float
     return _loss(error * jnp.clip(fixed(error), -delta, delta), reduction)
 
 
-@differentiates("soft_margin_loss")
-def soft_margin_loss(site: Site, x: Array, target: Array, reduction: int) -> Array:
-    margin = site.operand(x) * site.operand(target)
-    return _loss(-margin * lax.logistic(-fixed(margin)), reduction)
-
-
 @differentiates("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")
 def xlogy(site: Site, x: Operand, y: Operand) -> Array:
     x, y = jnp.broadcast_arrays(site.operand(x), site.operand(y))
@@ -267,8 +261,9 @@ def extreme(site: Site, x: Array, *, find: Any) -> Array:
 def extreme_along(site: Site, x: Array, dims: Dims, *_: object, find: Any) -> Array:
     """Ties share the gradient. Nothing ties with a NaN, which makes each share 0 / 0."""
     axes = axes_of(x, dims)
-    ties = (x == find(x, axes, keepdims=True)).astype(x.dtype)
-    return jnp.sum(x * (ties / jnp.sum(ties, axes, keepdims=True)), axes).reshape(site.shape)
+    ties = x == find(x, axes, keepdims=True)
+    count = jnp.sum(ties, axes, keepdims=True).astype(x.dtype)
+    return jnp.sum(x * jnp.where(count == 0, math.nan, _where(ties, 1 / count)), axes).reshape(site.shape)
 
 
 @differentiates("cumprod")
