@@ -1,6 +1,7 @@
 """Score difftest's oracle and three common comparison rules on the same outputs: planted faults, and correct backends.
 
     python benchmarks/oracle.py --log oracle.jsonl      # resumes from the log, then prints the tables
+    python benchmarks/oracle.py --log fresh.jsonl --seed 1 --fresh-shapes
 
 Every rule sees every draw of both value profiles, and the inputs' final contents as well as the outputs.
 """
@@ -8,6 +9,7 @@ Every rule sees every draw of both value profiles, and the inputs' final content
 import argparse
 import json
 import logging
+import random
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +26,7 @@ from difftest.aten.shapes import Shapes
 from difftest.aten.tables import base_name
 from difftest.backend.protocol import Executable, Target
 from difftest.inputs import NotRunnable, copy_of, draw, draws, prepare
+from difftest.inputs.resizing import AxisKey, Resizer
 from difftest.inputs.tensors import chunks
 from difftest.oracle.arithmetic import ulp
 from difftest.oracle.expected import Observation, Reference
@@ -117,13 +120,13 @@ def _observed(executable: Executable, inputs: Sequence[Tensor]) -> Observation:
     return Observation(list(executable.fetch(executable.run(executable.load(own)), own)), own)
 
 
-def _settings(program: Program, backends: dict[str, Any]) -> Iterator[Setting]:
+def _settings(program: Program, backends: dict[str, Any], seed: int) -> Iterator[Setting]:
     op = base_name(program.calls[0].op)
     executables = {
         n: each.compile(program, draw(program)) for n, each in backends.items() if (n, op) not in NOT_CORRECT
     }
     for which in draws(program, "normal") + draws(program, "special"):
-        inputs = draw(program, 0, which)
+        inputs = draw(program, seed, which)
         try:
             eager = run_eager(program, inputs)
         except RuntimeError:  # not a valid input, such as a fill value that overflows
@@ -141,7 +144,9 @@ def _update(entry: dict[str, Any], seen: Observation, setting: Setting) -> None:
         entry[name] = entry[name] or not passes(seen, setting)
 
 
-def score(program: Program, backends: dict[str, Any], faults: Sequence[Fault] = FAULTS) -> list[dict[str, Any]]:
+def score(
+    program: Program, backends: dict[str, Any], faults: Sequence[Fault] = FAULTS, seed: int = 0
+) -> list[dict[str, Any]]:
     """One entry for each correct backend, and for each fault that counts on some draw."""
     entries: dict[str, dict[str, Any]] = {}
 
@@ -149,7 +154,7 @@ def score(program: Program, backends: dict[str, Any], faults: Sequence[Fault] = 
         blank = {"name": name, "kind": kind, "counts": False, "difftest": "match"}
         return entries.setdefault(name, blank | dict.fromkeys(OTHER_RULES, False))
 
-    for setting in _settings(program, backends):
+    for setting in _settings(program, backends, seed):
         for name, seen in setting.correct.items():
             _update(entry(name, "correct"), seen, setting)
         for fault in faults if setting.trial.output.numel() else ():
@@ -161,7 +166,22 @@ def score(program: Program, backends: dict[str, Any], faults: Sequence[Fault] = 
     return [found for found in entries.values() if found["counts"] or found["kind"] == "correct"]
 
 
-def _cases() -> Iterator[tuple[str, str, Program]]:
+def reshaped(program: Program, seed: int) -> Program:
+    """The program with each free axis between half and one and a half times as long, where that leaves it valid."""
+    if not all(spec.is_drawn for _, spec in program.inputs):
+        return program
+    resizer, chance = Resizer(program), random.Random(f"{seed} {program.calls[0].op}")
+    sizes: dict[AxisKey, int] = {}
+    for key, axis in resizer.axes.items():
+        options = [n for n in range(max(axis.least, 2, axis.size // 2), axis.size * 3 // 2 + 2) if n != axis.size]
+        for size in chance.sample(options, min(len(options), 4)):
+            if (found := resizer.resize(sizes | {key: size})) is not None:
+                sizes[key], program = size, found[0]
+                break
+    return program
+
+
+def _cases(shapes_seed: int | None) -> Iterator[tuple[str, str, Program]]:
     """The first synthetic row of each operator in every dtype, then the calls at real sizes."""
     small = {case.op: case for case in reversed(load(["bundled"]).cases) if case.synthetic}
     real = load([str(Path(__file__).with_name("real_sizes.prog"))]).cases
@@ -174,6 +194,7 @@ def _cases() -> Iterator[tuple[str, str, Program]]:
             for dtype in dtypes if has_f16 else dtypes[-1:]:
                 try:
                     program = prepare(case.program, "cpu", dtype, None).dense().program
+                    program = program if shapes_seed is None else reshaped(program, shapes_seed)
                 except NotRunnable:
                     continue
                 step = Shapes(program).steps[0]
@@ -216,16 +237,26 @@ def main() -> None:
     parser.add_argument("--log", type=Path, required=True, help="results so far, one case on each line")
     parser.add_argument("--backends", default="xla", help="compilers to add to the correct backends")
     parser.add_argument("--only", default="", help="just the cases whose label contains this")
+    parser.add_argument("--seed", type=int, default=0, help="of the inputs; the oracle was tuned on 0")
+    parser.add_argument("--fresh-shapes", action="store_true", help="draw other sizes for each case, from the seed")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    # Eager stands for a correct backend here, so it runs ATen's own kernels. The libraries' kernels differ from one
+    # processor to the next, and some of oneDNN's for AVX-512 are wrong on special values.
+    torch.backends.mkldnn.set_flags(False)
+    torch.backends.nnpack.set_flags(False)
     backends = {name: registered()[name].load()(Target()) for name in options.backends.split(",") if name}
     done = dict(map(json.loads, options.log.read_text().splitlines())) if options.log.exists() else {}
-    for label, dtype, program in _cases():
+    variant = f", seed {options.seed}" * bool(options.seed) + ", fresh shapes" * options.fresh_shapes
+    if any(label.partition(",")[2] != variant[1:] for label in done):
+        parser.error(f"{options.log} is from another seed or other shapes")
+    for name, dtype, program in _cases(options.seed if options.fresh_shapes else None):
+        label = name + variant
         if label not in done and options.only in label:
             about = {"case": label, "dtype": dtype, "size": f"{label.split()[0]} size"}
-            done[label] = [entry | about for entry in score(program, backends)]
+            done[label] = [entry | about for entry in score(program, backends, seed=options.seed)]
             with options.log.open("a") as log:
                 print(json.dumps([label, done[label]]), file=log)
     print("\n".join(tables([entry for entries in done.values() for entry in entries])))

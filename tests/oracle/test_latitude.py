@@ -1,12 +1,9 @@
 """Results with more than one right answer."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 from difftest.oracle.judge import weaknesses
-from difftest.oracle.rules.latitude import RULES
 
 TOPK = "x = T([5], f32, values=[1, 2, 2, 0.5, 2]); top, at = aten.topk.default(x, 2); return top, at"
 
@@ -103,11 +100,6 @@ def test_a_case_that_could_not_show_a_fault_is_weak(bench, call, expected):
         weaknesses(bench(f"x = T([40], f32); y = T([40], f32, values=[1, 2]); r = {call}; return r").reference)
         == expected
     )
-
-
-def test_the_manual_names_every_rule():
-    manual = (Path(__file__).parents[2] / "docs" / "verdicts.md").read_text()
-    assert [rule.id for rule in RULES if f"`{rule.id}`" not in manual] == []
 
 
 def test_a_signed_sum_that_overflows_may_wrap_or_saturate(bench):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.oracle.bounds.formulas import FORMULAS
 from difftest.oracle.bounds.operation import Context
+from difftest.oracle.exemptions import ZERO_TIMES_INFINITY
 from difftest.oracle.ledger import OPEN
 
 # A rounding error's standard deviation is at most 0.58 units, so this is six of them.
@@ -67,8 +68,8 @@ def _attention(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
         bound = context.ledger.get(scores)
         spoilt = (hidden & (scores.isnan() | (bound is not None and bound == OPEN))).any(-1, keepdim=True)
         unseen = hidden.expand(scores.shape).double() @ (~value.isfinite()).double() > 0
-        context.ledger.leave_open(output, spoilt | unseen)
-        context.ledger.leave_open(logsumexp, spoilt)
+        context.ledger.leave_open(ZERO_TIMES_INFINITY, output, spoilt | unseen)
+        context.ledger.leave_open(ZERO_TIMES_INFINITY, logsumexp, spoilt)
     return output, logsumexp.squeeze(-1)
 
 
@@ -90,5 +91,5 @@ def _attention_backward(context: Context, op: OpOverload, a: dict[str, Any]) -> 
     )
     with _disable_current_modes():
         for gradient in gradients if hidden.any() else ():
-            context.ledger.leave_open(gradient, ~gradient.isfinite())
+            context.ledger.leave_open(ZERO_TIMES_INFINITY, gradient, ~gradient.isfinite())
     return gradients

@@ -1,5 +1,6 @@
 """One call of a program: its values come from its own kernel, and its bounds from the analysis of its formula."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,14 +8,16 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
-from difftest.aten import bind, flatten, traits
+from difftest.aten import bind, flatten
 from difftest.aten.interpret import tensors_in, written_tensors
-from difftest.aten.tables import Table, Trait
+from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.domains import is_inexact
-from difftest.oracle.arithmetic import Precision, all_finite
+from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.bounds.analysis import Analysis
 from difftest.oracle.bounds.elementwise import is_elementwise
-from difftest.oracle.ledger import NOT_FINITE, OPEN, plus, rounding
+from difftest.oracle.exemptions import GRADIENT_AT_NAN
+from difftest.oracle.ledger import OPEN, either, escapes_of, plus, rounding
+from difftest.oracle.rules.branches import SLOPES
 
 # The reference takes the values of these from their formulas, for these reasons.
 _FROM_FORMULA = Table(
@@ -31,13 +34,13 @@ _MIXES_INFINITIES = Trait("lerp")
 
 def bounded_call(
     analysis: Analysis, op: OpOverload, args: list[Any], kwargs: dict[str, Any]
-) -> tuple[Any, list[tuple[Tensor, Tensor | None]]]:
-    """The operator's own result, and the bound of each tensor that it made or wrote."""
+) -> tuple[Any, list[Tensor]]:
+    """The operator's own result, and each tensor that it made or wrote. The ledger has their bounds."""
     ledger, limits, arguments = analysis.ledger, analysis.precision, bind(op, args, kwargs)
     targets = written_tensors(op, arguments)
     copies = {id(tensor): ledger.clone(tensor) for tensor in targets}
     trial_args, trial_kwargs = tree_map(lambda value: copies.get(id(value), value), (args, kwargs))
-    sees_nan = _nan_in_gradient(op, arguments)
+    branches = _branches_at_nan(analysis, op, arguments)
     try:
         modelled = analysis.apply(op, trial_args, trial_kwargs)
     except Exception:
@@ -53,35 +56,58 @@ def bounded_call(
         for real, model in zip(flatten(result), flatten(modelled), strict=False)
         if isinstance(real, Tensor) and real.untyped_storage().data_ptr() not in operands
     ]
-    bounds: list[tuple[Tensor, Tensor | None]] = []
     for real, model in pairs:
         if not isinstance(model, Tensor) or model.numel() != real.numel():
-            bounds.append((real, rounding(real.double(), 16 * limits.unit, limits.smallest)))
+            ledger.set(real, rounding(real.double(), 16 * limits.unit, limits.smallest))
             continue
-        bound = ledger.get(model)
-        bound = None if bound is None else bound.reshape(real.shape).clone()
+        bound, escapes = ledger.radius(model), ledger.escapes(model)
+        bound, escapes = (None if each is None else each.reshape(real.shape) for each in (bound, escapes))
         if analysis.rewritten and is_inexact(real.dtype):
             mixes = not is_elementwise(op) or op in _MIXES_INFINITIES
-            bound = _reconciled(real, model.reshape(real.shape), bound, limits, mixes)
-        if sees_nan is not None:
-            bound = plus(bound, torch.where(sees_nan, OPEN, 0.0).double())
-        bounds.append((real, bound))
-    return result, bounds
+            bound, escapes = _reconciled(analysis, real, model.reshape(real.shape), bound, escapes, mixes)
+        elif real is model:
+            continue
+        ledger.set(real, *(each.clone() if real is model and each is not None else each for each in (bound, escapes)))
+    if branches is not None:
+        (gradient, _), (at_nan, others, slack) = pairs[0], branches
+        others = [torch.where(at_nan, other, gradient) for other in others]
+        analysis.admit(GRADIENT_AT_NAN, gradient, others, torch.where(at_nan, slack, 0.0))
+    return result, [real for real, _ in pairs]
 
 
-def _nan_in_gradient(op: OpOverload, arguments: dict[str, Any]) -> Tensor | None:
-    """Where an activation's gradient is taken at NaN. Which branch applies there differs even within one kernel."""
-    if not (is_elementwise(op) and op in traits.BACKWARD):
+def _branches_at_nan(
+    analysis: Analysis, op: OpOverload, arguments: dict[str, Any]
+) -> tuple[Tensor, list[Tensor], Tensor] | None:
+    """Where an activation's gradient is taken at NaN, what each branch gives there, and the bound of those."""
+    rule = SLOPES.get(op)
+    if rule is None:
         return None
-    point = tensors_in(list(arguments.values()))[-1]
-    return None if all_finite(point) else point.isnan()
+    gradient, point = tensors_in(list(arguments.values()))[:2]
+    if all_finite(point):
+        return None
+    slopes, precision = rule(Arguments(**arguments)), analysis.precision
+    steepest = max(abs(slope) for slope in slopes if not math.isnan(slope))
+    own = rounding(gradient, 4 * precision.unit, precision.smallest + precision.flush_below)
+    slack = plus(own, analysis.operand_bound(gradient))
+    assert slack is not None
+    others = [gradient * slope if slope else torch.zeros_like(gradient) for slope in slopes]
+    return point.isnan(), others, slack * steepest if steepest else torch.zeros_like(slack)
 
 
-def _reconciled(real: Tensor, model: Tensor, bound: Tensor | None, limits: Precision, mixes: bool) -> Tensor | None:
-    """The bound for the operator's own result, from that of its formula."""
+def _reconciled(
+    analysis: Analysis, real: Tensor, model: Tensor, bound: Tensor | None, escapes: Tensor | None, mixes: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The radius and escapes for the operator's own result, from those of its formula."""
     if all_finite(real) and all_finite(model):
-        return bound
+        return bound, escapes
     bound = torch.zeros_like(real, dtype=torch.float64) if bound is None else bound
-    known = torch.where(model.isfinite(), bound, rounding(real, 16 * limits.unit, 0.0))
-    loose = torch.where(model.isfinite() | (bound == 0), NOT_FINITE if mixes else 0.0, NOT_FINITE)
-    return torch.where(bound == OPEN, OPEN, torch.where(real.isfinite(), known, loose))
+    if escapes is not None:
+        # The kernel took an escape that the formula did not.
+        taken = (escapes != 0) & model.isfinite() & ~real.isfinite()
+        escapes = either(escapes, escapes_of(real) * taken)
+        real.copy_(torch.where(taken, model, real))
+        bound = bound.masked_fill((escapes != 0) & real.isfinite() & ~model.isfinite(), OPEN)
+    known = torch.where(model.isfinite(), bound, rounding(real, 16 * analysis.precision.unit, 0.0))
+    loose = ~real.isfinite() & (mixes or ~model.isfinite() & (bound != 0))
+    found = torch.where(bound == OPEN, OPEN, torch.where(real.isfinite(), known, 0.0))
+    return analysis.ledger.either_not_finite(found, loose), escapes

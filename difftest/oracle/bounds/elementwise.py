@@ -13,8 +13,18 @@ from difftest.aten import functional, traits
 from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
-from difftest.oracle.bounds.operation import Key, Operation, Rule
+from difftest.oracle.bounds.operation import Alternatives, Key, Operation, Rule
+from difftest.oracle.exemptions import (
+    NAN_OR_INFINITY,
+    OVERFLOW,
+    SIGNED_ZERO,
+    SINGULARITY,
+    UNDEFINED,
+    UNSURE_INTEGER,
+    Exemption,
+)
 from difftest.oracle.ledger import OPEN, distance, plus, rounding, shifted
+from difftest.oracle.scans import any_of, is_finite, is_greater
 
 RULES: Table[Rule] = Table()
 Bounds = dict[Key, Tensor]
@@ -24,8 +34,8 @@ _inside: Table[Callable[[Operation, Bounds], Tensor | None]] = Table()
 _out_of_range: Table[Callable[[Operation], tuple[float, float]]] = Table()
 # What regrouping with the calls around it adds, given the result and the relative size of its rounding.
 _regrouped: Table[Callable[[Operation, Tensor, float], Tensor | None]] = Table()
-# Where the result may be anything.
-_undecided: Table[Callable[[Operation, Tensor], Tensor | None]] = Table()
+# Where a function may have any value inside its operands' bounds.
+_singular: Table[Callable[[Operation, Bounds], Tensor]] = Table()
 
 _EXACT = Trait(
     "abs neg positive sign signbit copysign floor ceil trunc round frac relu clamp clamp_min clamp_max hardtanh "
@@ -56,8 +66,11 @@ _SCRAMBLES = Trait("bitwise_* __*shift__ remainder fmod gcd lcm pow mul multiply
 # At 0 these take a value that need not lie between those on either side.
 _TESTS_FOR_ZERO = Trait("heaviside pow atan2")
 _SEES_SIGN_OF_ZERO = Trait("div reciprocal rsqrt pow copysign signbit atan2")
+_EQUALITIES = Trait("eq ne")
 # Each operand moves the result by the same amount wherever the other is.
 _LINEAR = Trait("add sub")
+# exp(x) / 2 overflows a little before the function does.
+_OVERFLOWS_EARLY = Trait("sinh cosh")
 # These are no functions to approximate, but reduce their operand's range as those do.
 _REDUCES_RANGE = Trait("remainder")
 _UNTAGGED = Trait(
@@ -76,7 +89,7 @@ def is_elementwise(op: OpOverload) -> bool:
 
 def rule_for(op: OpOverload) -> Rule | None:
     is_primitive = torch.Tag.pointwise in op.tags and op not in _COMPOSITE and op not in traits.BACKWARD
-    return RULES.get(op) or (_mapped if is_primitive else None)
+    return RULES.get(op) or (mapped if is_primitive else None)
 
 
 def _movement(operation: Operation, keys: Iterable[Key], bounds: Bounds) -> list[Tensor]:
@@ -104,7 +117,20 @@ def _movement(operation: Operation, keys: Iterable[Key], bounds: Bounds) -> list
     # An integer has no NaN with which to carry an open value through.
     if any(not is_inexact(operation.operands[key].dtype) and not all_finite(bounds[key]) for key in keys):
         return [movement.masked_fill(movement > 0, OPEN) for movement in movements]
-    return movements
+    return [_granted(operation, keys, *each) for each in zip(movements, operation.results, strict=True)]
+
+
+def _granted(operation: Operation, keys: list[Key], movement: Tensor, result: Tensor) -> Tensor:
+    """The movement, with the exemptions that it needs where the ends of a bound are not alike in being finite."""
+    ledger = operation.ledger
+    if NAN_OR_INFINITY.id not in ledger.granted and not all_finite(result):
+        is_loose = ~is_finite(result) & is_greater(movement, 0) & is_finite(movement)
+        if any_of(is_loose) and not ledger.grants(NAN_OR_INFINITY):
+            movement = movement.masked_fill(is_loose, 0.0)
+    if SINGULARITY.id in ledger.granted or all_finite(movement):
+        return movement
+    is_new = all(all_finite(operation.bounds[key]) for key in keys if key in operation.bounds)
+    return movement.nan_to_num(posinf=0.0) if is_new and not ledger.grants(SINGULARITY) else movement
 
 
 @RULES(
@@ -150,8 +176,12 @@ def _out_of_order(operation: Operation) -> Tensor | None:
     if bound is None or not values.is_floating_point() or (all_finite(values) and all_finite(bound)):
         return None
     unsure = (bound == OPEN) | (~values.isfinite() & (bound > 0))
-    ends = (shifted(values, bound, sign).masked_fill(unsure, end) for sign, end in ((1, math.nan), (-1, -math.inf)))
-    return torch.maximum(*(distance(operation.rerun({("self", 0): end})[0], operation.results[0]) for end in ends))
+    up, down = (shifted(values, bound, sign) for sign in (1, -1))
+    # A NaN hides the others from a minimum, and an infinity may hide that the result can be finite.
+    ends = [up.masked_fill(unsure, math.nan), up.masked_fill(unsure, math.inf), down.masked_fill(unsure, -math.inf)]
+    ends += [end.masked_fill(bound == OPEN, 0.0) for end in ends[1:]]
+    results = (operation.rerun({("self", 0): end})[0] for end in ends)
+    return functools.reduce(torch.maximum, (distance(result, operation.results[0]) for result in results))
 
 
 def _undefined_cast(operation: Operation, argument: str) -> Tensor | None:
@@ -160,10 +190,11 @@ def _undefined_cast(operation: Operation, argument: str) -> Tensor | None:
     if source is None or not source.is_floating_point() or is_inexact(dtype) or dtype == torch.bool:
         return None
     limits, bound = torch.iinfo(dtype), operation.bounds.get((argument, 0), 0.0)
-    return torch.where((source - bound > limits.min - 1.0) & (source + bound < limits.max + 1.0), 0.0, OPEN).double()
+    fits = (source - bound > limits.min - 1.0) & (source + bound < limits.max + 1.0)
+    return operation.ledger.opened(UNDEFINED, None, ~fits)
 
 
-def _mapped(operation: Operation) -> Sequence[Tensor | None]:
+def mapped(operation: Operation) -> Sequence[Tensor | None]:
     op, precision, bounds = operation.op, operation.precision, dict(operation.bounds)
     is_function = not any(op in each for each in (_EXACT, _BASIC, _QUOTIENTS))
     if precision.careless and (is_function or op in _REDUCES_RANGE) and is_inexact(operation.results[0].dtype):
@@ -182,11 +213,17 @@ def _mapped(operation: Operation) -> Sequence[Tensor | None]:
         ]
     for position, result in enumerate(operation.results):
         total = plus(totals[position], _own_rounding(operation, result, is_function))
-        for anything in _open_places(operation, result):
-            total = torch.where(
-                anything, OPEN, torch.zeros_like(anything, dtype=torch.float64) if total is None else total
-            )
+        for known in operation.bounds.values():
+            if not all_finite(known):
+                total = plus(total, torch.where(known == OPEN, OPEN, 0.0).double())
+        for exemption, where in _open_places(operation, bounds, result):
+            total = operation.ledger.opened(exemption, total, where)
         totals[position] = total
+    if op in _SEES_SIGN_OF_ZERO:
+        _other_signs(operation)
+    if precision.careless and op in _OVERFLOWS_EARLY:
+        (result,) = operation.results
+        operation.let_escape(OVERFLOW, 0, result.isfinite() & (result.abs() > precision.largest / 2))
     if bounds and totals[0] is not None:
         totals[0] = plus(totals[0], _between_the_ends(operation, bounds))
     return totals
@@ -195,11 +232,11 @@ def _mapped(operation: Operation) -> Sequence[Tensor | None]:
 def _between_the_ends(operation: Operation, bounds: Bounds) -> Tensor | None:
     """What the operator can give inside a bound and at neither of its ends."""
     result = operation.results[0]
+    if result.dtype == torch.bool:
+        return _nearly_equal(operation) if operation.op in _EQUALITIES else None
     if not is_inexact(result.dtype):
-        is_scrambled = result.dtype != torch.bool and operation.op in _SCRAMBLES
-        return (
-            torch.where(functools.reduce(torch.add, bounds.values()) > 0, OPEN, 0.0).double() if is_scrambled else None
-        )
+        unsure = functools.reduce(torch.add, bounds.values()) > 0
+        return operation.ledger.opened(UNSURE_INTEGER, None, unsure) if operation.op in _SCRAMBLES else None
     if operation.op in _ORDERS:
         return _among_subnormals(operation, result)
     rule = _inside.get(operation.op)
@@ -224,14 +261,15 @@ _inside("frac fmod")(_sawtooth)
 _inside("remainder")(functools.partial(_sawtooth, jumps_at_zero=True))
 
 
-@_inside("pow")
+@_singular("pow")
 def _power(operation: Operation, bounds: Bounds) -> Tensor:
     a, bound = operation.arguments, bounds.get(("self", 0), 0.0)
     if ("exponent", 0) in bounds:
         # A negative base has a power at whole exponents alone.
         base = torch.as_tensor(a.self).to(operation.results[0].device)
-        return torch.where((bounds["exponent", 0] > 0) & (base - bound <= 0), OPEN, 0.0)
-    return torch.where((bound > 0) & (bound >= a.self.abs()) & (a.exponent < 0), OPEN, 0.0)
+        return (bounds["exponent", 0] > 0) & (base - bound <= 0)
+    found: Tensor = (bound > 0) & (bound >= a.self.abs()) & (a.exponent < 0)
+    return found
 
 
 def _unary(keys: str, size: float, where: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -241,8 +279,18 @@ def _unary(keys: str, size: float, where: Callable[[Tensor, Tensor], Tensor]) ->
 
 _unary("sin cos", 2.0, lambda x, bound: bound > 0.5)
 _unary("sinc", 2.0, lambda x, bound: bound > 0.15)
-_unary("tan", OPEN, lambda x, bound: _crosses((x - bound) / math.pi + 0.5, (x + bound) / math.pi + 0.5))
-_unary("lgamma digamma", OPEN, lambda x, bound: _crosses(x - bound, x + bound) & (x <= bound))
+
+
+@_singular("tan")
+def _pole_of_tan(operation: Operation, bounds: Bounds) -> Tensor:
+    x, bound = operation.arguments.self, bounds["self", 0]
+    return _crosses((x - bound) / math.pi + 0.5, (x + bound) / math.pi + 0.5)
+
+
+@_singular("lgamma digamma")
+def _pole_of_gamma(operation: Operation, bounds: Bounds) -> Tensor:
+    x, bound = operation.arguments.self, bounds["self", 0]
+    return _crosses(x - bound, x + bound).logical_and_(x <= bound)
 
 
 def _own_rounding(operation: Operation, result: Tensor, is_function: bool) -> Tensor | None:
@@ -310,40 +358,38 @@ def _is_computed(operation: Operation, operand: Tensor) -> bool:
     return operand.untyped_storage().data_ptr() not in operation.context.exact_storages
 
 
-@_undecided("eq ne")
-def _nearly_equal(operation: Operation, result: Tensor) -> Tensor | None:
-    if not operation.bounds or result.dtype != torch.bool:
-        return None
+def _nearly_equal(operation: Operation) -> Tensor:
     slack, a = sum(operation.bounds.values()), operation.arguments
     gap: Tensor = a.self.to(torch.promote_types(a.self.dtype, torch.float64)) - a.other * 1.0
-    return (gap.abs() <= slack) & (slack > 0)
+    return ((gap.abs() <= slack) & (slack > 0)).double()
 
 
-@_undecided("sinh cosh")
-def _early_overflow(operation: Operation, result: Tensor) -> Tensor | None:
-    """exp(x) / 2 overflows a little before the function does."""
-    precision = operation.precision
-    return result.isfinite() & (result.abs() > precision.largest / 2) if precision.careless else None
+def _other_signs(operation: Operation) -> None:
+    """Which zero max(0.0, -0.0) or a sum of zeros gives is not specified, and nor is the sign of a computed NaN."""
+    flipped = {}
+    for key, operand in operation.operands.items():
+        if (
+            _is_computed(operation, operand)
+            and operand.is_floating_point()
+            and not (operand.all() and all_finite(operand))
+        ):
+            free = operand.isnan() if operation.ledger.is_signed(operand) else operand.isnan() | (operand == 0)
+            flipped[key] = torch.where(free, -operand, operand)
+    subsets = (keys for size in (1, 2) for keys in itertools.combinations(flipped, size))
+    if others := [operation.rerun({key: flipped[key] for key in keys})[0] for keys in subsets]:
+        slack = _own_rounding(operation, functools.reduce(torch.maximum, map(torch.abs, others)), True)
+        operation.alternatives.append(Alternatives(SIGNED_ZERO, 0, others, slack))
 
 
-def _open_places(operation: Operation, result: Tensor) -> Iterable[Tensor]:
+def _open_places(operation: Operation, bounds: Bounds, result: Tensor) -> Iterable[tuple[Exemption, Tensor]]:
     for key, bound in operation.bounds.items():
-        if not all_finite(bound):
-            yield bound == OPEN
         if _POLES.get(operation.op) == key[0]:
-            yield (bound >= operation.operands[key].abs()) & (bound > 0)
-    if (rule := _undecided.get(operation.op)) and (places := rule(operation, result)) is not None:
-        yield places
-    if operation.op in _SEES_SIGN_OF_ZERO:
-        # Which zero max(0.0, -0.0) or a sum of zeros gives is not specified, and nor is the sign of a computed NaN.
-        for key, operand in operation.operands.items():
-            computed = _is_computed(operation, operand)
-            if computed and operand.is_floating_point() and not (operand.all() and all_finite(operand)):
-                flipped = torch.where((operand == 0) | operand.isnan(), -operand, operand)
-                yield distance(operation.rerun({key: flipped})[0], result) > 0
+            yield SINGULARITY, (bound >= operation.operands[key].abs()) & (bound > 0)
+    if bounds and result.is_floating_point() and (rule := _singular.get(operation.op)):
+        yield SINGULARITY, rule(operation, bounds)
     if operation.precision.largest > 1e300 and operation.context.depth and not all_finite(result):
-        # An f64 intermediate that overflows does so in the reference too.
+        # An f64 intermediate that overflows does so in the reference too, which then has no finite value to offer.
         overflowed = result.isinf()
         for operand in operation.operands.values():
             overflowed = overflowed & operand.isfinite()
-        yield overflowed
+        yield OVERFLOW, overflowed

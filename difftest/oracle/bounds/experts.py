@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from difftest.aten.tables import Table
 from difftest.oracle.bounds.formulas import FORMULAS
 from difftest.oracle.bounds.operation import Context, Operation, Rule
+from difftest.oracle.exemptions import OVERFLOW, UNSURE_INTEGER
 from difftest.oracle.ledger import OPEN
 
 RULES: Table[Rule] = Table()
@@ -40,7 +41,7 @@ def _grouped_mm(context: Context, op: OpOverload, a: dict[str, Any]) -> Tensor:
             result[:, part].copy_(left[group] @ right[:, part])
     if not is_sure:
         with _disable_current_modes():
-            context.ledger.set(result, OPEN)
+            context.ledger.leave_open(UNSURE_INTEGER, result)
     return result
 
 
@@ -56,7 +57,7 @@ def _histogram(operation: Operation) -> Sequence[Tensor | None]:
     if low == high:
         low, high, moved = float(values.min()), float(values.max()), float(known.max())
         low, high = (low - 1, high + 1) if low == high else (low, high)
-    if (known == OPEN).any() or (high - low) * a.bins > precision.largest:
+    if (known == OPEN).any() or operation.ledger.grants(OVERFLOW, (high - low) * a.bins > precision.largest):
         return [torch.full_like(counts, OPEN, dtype=torch.float64)]
     width = (high - low) / a.bins
     edges = low + width * torch.arange(a.bins + 1, dtype=torch.float64, device=values.device)

@@ -5,7 +5,7 @@ These only shape the error bounds. The reference's values come from the operator
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.aten.tables import Table
 from difftest.oracle.bounds.operation import Context
+from difftest.oracle.exemptions import OVERFLOW, SINGULARITY, ZERO_TIMES_INFINITY
+from difftest.oracle.ledger import either
 
 aten = torch.ops.aten
 FORMULAS: Table[Callable[[Context, OpOverload, dict[str, Any]], Any]] = Table()
@@ -38,7 +40,23 @@ def _rounded_quotient(context: Context, op: OpOverload, a: dict[str, Any]) -> An
     if mode is not None and not torch.result_type(a["self"], a["other"]).is_floating_point:
         return NotImplemented
     quotient = torch.true_divide(a["self"], a["other"])
-    return quotient if mode is None else getattr(quotient, mode)()
+    result = quotient if mode is None else getattr(quotient, mode)()
+    if mode == "floor":
+        with _disable_current_modes():
+            _keep_exact(context, result, [a["self"], a["other"]])
+    return result
+
+
+def _keep_exact(context: Context, floor: Tensor, operands: list[Any]) -> None:
+    """Floor division takes the exact remainder off first, as Python's does, so it rounds only a large quotient."""
+    precision, ledger = context.precision, context.ledger
+    unit = min(precision.unit, max(precision.fine_unit, precision.stored_unit))
+    is_exact = floor.abs() * unit <= 1 / 8
+    for operand in operands:
+        if isinstance(operand, Tensor) and (known := context.operand_bound(operand)) is not None:
+            is_exact &= known == 0
+    if (bound := ledger.radius(floor)) is not None:
+        ledger.set(floor, bound.masked_fill(is_exact, 0.0), ledger.escapes(floor))
 
 
 @FORMULAS("remainder")
@@ -59,8 +77,11 @@ def _scaled_product(combine: Callable[..., Tensor], context: Context, op: OpOver
     if context.precision.careless and a["value"] != 1:
         orders.append(a["self"] + a["tensor1"] * combine(torch.full_like(early, a["value"]), a["tensor2"]))
     with _disable_current_modes():
-        bounds = [bound for bound in map(context.ledger.get, orders) if bound is not None]
-        context.ledger.set(early, torch.stack(bounds).amax(0) if bounds else None)
+        bounds = [bound for bound in map(context.ledger.radius, orders) if bound is not None]
+        escapes = [each for each in map(context.ledger.escapes, orders) if each is not None]
+        context.ledger.set(
+            early, torch.stack(bounds).amax(0) if bounds else None, reduce(either, escapes) if escapes else None
+        )
     return early
 
 
@@ -75,7 +96,7 @@ def _times_power_of_two(context: Context, op: OpOverload, a: dict[str, Any]) -> 
         return NotImplemented
     power = torch.exp2(a["other"].double())
     with _disable_current_modes():
-        context.ledger.leave_open(power, power.isinf() & a["other"].isfinite())
+        context.ledger.leave_open(OVERFLOW, power, power.isinf() & a["other"].isfinite())
     return a["self"] * power
 
 
@@ -106,7 +127,7 @@ def _matmul_with_bias(multiply: Callable[..., Tensor], context: Context, op: OpO
     if alpha == 0 and product.is_floating_point():
         # BLAS then skips the product, and other kernels multiply its NaN or infinity by 0.
         with _disable_current_modes():
-            context.ledger.leave_open(product, product.isnan())
+            context.admit(ZERO_TIMES_INFINITY, product, [product.nan_to_num(0.0)])
     # The bias is ignored when beta is 0, even if it holds NaN.
     if beta == 0:
         return product
@@ -121,7 +142,7 @@ def _matmul_with_bias(multiply: Callable[..., Tensor], context: Context, op: OpO
             # With a bias of this size, that sum may overflow on the way although the product alone does not.
             if size.numel() and size.max() * abs(beta) > precision.largest * precision.unit:
                 terms = multiply(*(factor.abs().nan_to_num(0.0, 0.0) for factor in (left, right)))
-                context.ledger.leave_open(result, size * abs(beta) + terms * abs(alpha) > precision.largest)
+                context.ledger.let_escape(OVERFLOW, result, size * abs(beta) + terms * abs(alpha) > precision.largest)
     return result
 
 
@@ -189,8 +210,10 @@ def _product(add: Callable[..., Tensor], context: Context, op: OpOverload, a: di
         bound = (result.abs() * add(relative, *settings).expm1()).nan_to_num(0.0, 0.0) + precision.smallest
         logs = values.abs().log().nan_to_num(0.0, 0.0, 0.0)
         extreme = torch.maximum(add(logs.clamp(min=0), *settings), add(-logs.clamp(max=0), *settings))
-        unsure = (extreme.exp() > precision.largest / 4) | (add(relative, *settings) > 1)
-        context.ledger.set(result, bound.masked_fill(~result.isfinite(), 0.0).masked_fill(unsure, torch.inf))
+        context.ledger.set(result, bound.masked_fill(~result.isfinite(), 0.0))
+        # What has underflowed on the way may be multiplied up again, so no few values cover it.
+        context.ledger.leave_open(OVERFLOW, result, extreme.exp() > precision.largest / 4)
+        context.ledger.leave_open(SINGULARITY, result, add(relative, *settings) > 1)
     return result
 
 

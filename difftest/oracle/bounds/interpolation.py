@@ -10,8 +10,9 @@ from difftest.aten import traits
 from difftest.aten.tables import Table
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.bounds.opaque import perturbed
-from difftest.oracle.bounds.operation import Operation, Rule
-from difftest.oracle.ledger import NOT_FINITE, OPEN, plus
+from difftest.oracle.bounds.operation import Alternatives, Operation, Rule
+from difftest.oracle.exemptions import OVERFLOW, ZERO_TIMES_INFINITY
+from difftest.oracle.ledger import OPEN, plus
 
 RULES: Table[Rule] = Table()
 _BILINEAR, _BICUBIC, _BORDER = 0, 2, 1
@@ -36,8 +37,7 @@ def _sampled(operation: Operation) -> Sequence[Tensor | None]:
         weight = operation.op(
             (~a.input.isfinite()).double(), a.grid, a.interpolation_mode, a.padding_mode, a.align_corners
         )
-        bound = torch.zeros_like(result) if bound is None else bound
-        bound = bound.masked_fill(result.isnan() & (weight.abs() <= _SURE_WEIGHT), OPEN)
+        bound = operation.ledger.opened(ZERO_TIMES_INFINITY, bound, result.isnan() & (weight.abs() <= _SURE_WEIGHT))
     if a.interpolation_mode != _BICUBIC or not operation.precision.careless:
         return [bound]
     sizes = _nearby(a.input.abs().nan_to_num_(0.0, 0.0), 2)
@@ -61,16 +61,21 @@ def _resampled(operation: Operation, reach: int = 1) -> Sequence[Tensor | None]:
     terms = 4 * max(1.0, image.numel() / max(result.numel(), 1))
     side = max(*image.shape[2:], *result.shape[2:])
     bound = scale * (precision.unit * (terms + 4) + precision.fine_unit * 4 * side) * reach + precision.smallest
-    bound.nan_to_num_(OPEN, OPEN).masked_fill_(4 * scale > precision.largest, OPEN)
+    bound.nan_to_num_(OPEN, OPEN)
+    operation.let_escape(OVERFLOW, 0, 4 * scale > precision.largest)
     unsure = ~image.isfinite()
     if key in operation.bounds:
         bound += reach * influence(operation.bounds[key].nan_to_num(posinf=0.0))
         bound.masked_fill_(influence((operation.bounds[key] == OPEN).double()) > 0, OPEN)
     if not all_finite(image):
         certain = operation.rerun({key: unsure.double()})[0].abs() > _SURE_WEIGHT
-        bound = torch.where(
-            certain & (bound < OPEN), NOT_FINITE, bound.masked_fill(influence(unsure.double()) > 0, OPEN)
-        )
+        near = ~certain & (influence(unsure.double()) > 0)
+        skipping = operation.rerun({key: image.nan_to_num(0.0, 0.0, 0.0)})[0]
+        other = torch.where(near & ~result.isfinite(), skipping, result)
+        operation.alternatives.append(Alternatives(ZERO_TIMES_INFINITY, 0, [other], bound, is_complete=False))
+        operation.let_escape(ZERO_TIMES_INFINITY, 0, near)
+        bound = bound.masked_fill(~result.isfinite() & (bound < OPEN), 0.0)
+        bound = operation.ledger.either_not_finite(bound, certain)
     return [bound]
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.bounds.operation import Operation
-from difftest.oracle.ledger import NOT_FINITE, OPEN, distance, rounding
+from difftest.oracle.exemptions import OVERFLOW, SINGULARITY, UNSURE_INTEGER
+from difftest.oracle.ledger import OPEN, distance, rounding
 
 _TRIALS = 3
 # A few random directions understate the worst one.
@@ -19,7 +20,9 @@ def perturbed(operation: Operation) -> Sequence[Tensor | None]:
     precision = operation.precision
     data = {key: tensor for key, tensor in operation.operands.items() if is_inexact(tensor.dtype)}
     bounds = [torch.zeros_like(result, dtype=torch.float64) for result in operation.results]
-    if any(key not in data or not all_finite(bound) for key, bound in operation.bounds.items()):
+    ledger = operation.ledger
+    is_open = not all(map(all_finite, operation.bounds.values()))
+    if is_open or ledger.grants(UNSURE_INTEGER, any(key not in data for key in operation.bounds)):
         return [bound + OPEN for bound in bounds]
     relative = precision.unit * precision.roundings[2]
     # With no floating result, the operator only compares, and exact operands earn no slack.
@@ -42,7 +45,9 @@ def perturbed(operation: Operation) -> Sequence[Tensor | None]:
                     bounds[position] = torch.maximum(bounds[position], distance(new, old) * _MARGIN)
     sizes = [tensor.abs().nan_to_num_(0.0, 0.0) for tensor in data.values() if tensor.numel()]
     may_overflow = any(4 * size.sum() > precision.largest and size.max() > precision.largest / 16 for size in sizes)
-    for bound, result in zip(bounds, operation.results, strict=True):
+    for position, (bound, result) in enumerate(zip(bounds, operation.results, strict=True)):
+        if not all_finite(bound) and not ledger.grants(SINGULARITY, bound == OPEN):
+            bound.nan_to_num_(posinf=0.0)
         if is_inexact(result.dtype) and result.numel():
             # For some elements the random directions all happen to be harmless.
             bound += bound.nan_to_num(0.0, 0.0).median()
@@ -56,7 +61,9 @@ def perturbed(operation: Operation) -> Sequence[Tensor | None]:
             bound += (
                 rounding(result, relative, precision.smallest + precision.flush_below)
                 + 2 * relative * typical
-                + (OPEN if may_overflow else 0)
+                + (OPEN if ledger.grants(OVERFLOW, may_overflow) else 0)
             )
-            bound.masked_fill_(~result.isfinite() & (bound < OPEN), NOT_FINITE)
+            if not all_finite(result):
+                bound.masked_fill_(~result.isfinite() & (bound < OPEN), 0.0)
+                bounds[position] = ledger.either_not_finite(bound, ~result.isfinite())
     return bounds

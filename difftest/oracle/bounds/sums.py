@@ -15,8 +15,9 @@ from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.bounds import elementwise, opaque
-from difftest.oracle.bounds.operation import Key, Operation, Rule
-from difftest.oracle.ledger import NOT_FINITE, OPEN, plus
+from difftest.oracle.bounds.operation import Alternatives, Key, Operation, Rule
+from difftest.oracle.exemptions import BAG_WITH_NAN, OVERFLOW, UNDEFINED, ZERO_TIMES_INFINITY
+from difftest.oracle.ledger import OPEN
 
 RULES: Table[Rule] = Table()
 # A walk of n roundings strays about sqrt(n) / 2 units, so this is six standard deviations.
@@ -26,7 +27,7 @@ _REPEATS = 16
 
 
 @dataclass(frozen=True)
-class _Sum:
+class Sum:
     terms: Callable[[Arguments, Tensor], float | Tensor] | None = None
     """How many terms an element of this result has. Without it, they are counted."""
     averages: bool = False
@@ -52,7 +53,9 @@ class _Sum:
         gross = total(sizes) if operation.bounds or precision.careless else [None] * len(squares)
         repetitive = precision.careless and (self.repeats or all(map(_is_repetitive, data.values())))
         bounds = []
-        for result, count, square, whole in zip(operation.results, counts, squares, gross, strict=True):
+        for position, (result, count, square, whole) in enumerate(
+            zip(operation.results, counts, squares, gross, strict=True)
+        ):
             if not is_inexact(result.dtype):
                 bounds.append(torch.zeros_like(result, dtype=torch.float64))
                 continue
@@ -71,9 +74,11 @@ class _Sum:
                 aligned = whole if repetitive else (size * (size / whole)).nan_to_num_(0.0)
                 bound += aligned * (precision.sum_unit * n / 2).clamp(max=1)
             if not all_finite(result):
-                bound = torch.where(result.isfinite(), bound, NOT_FINITE if operation.bounds else 0.0)
+                bound = torch.where(result.isfinite(), bound, 0.0)
+                bound = operation.ledger.either_not_finite(bound, ~result.isfinite()) if operation.bounds else bound
             peak = (size + scatter) * (n if self.averages else 1)
-            bounds.append(bound.nan_to_num_(OPEN, OPEN).masked_fill_(~(peak <= precision.largest), OPEN))
+            operation.let_escape(OVERFLOW, position, ~(peak <= precision.largest))
+            bounds.append(bound.nan_to_num_(OPEN, OPEN))
         if operation.bounds:
             _propagate(operation, sizes, total, gross, bounds)
         if self.finish:
@@ -121,14 +126,34 @@ def _structural_zeros(operation: Operation, bounds: list[Tensor]) -> None:
         partners = {a.input.shape: [a.weight], a.weight.shape: [a.input, a.grad_output]}
     else:
         partners = {operation.results[0].shape: [a.weight]}
-    for bound, result in zip(bounds, operation.results, strict=True):
-        if all(map(all_finite, partners.get(result.shape, ()))):
-            continue
-        lanes = _channels_reached(a, result)[(..., *[None] * (result.dim() - 2))]
-        # An infinite result comes from a real product, and so cannot be finite.
-        bound.masked_fill_(lanes & result.isinf() & (bound < OPEN), NOT_FINITE).masked_fill_(
-            lanes & ~result.isinf(), OPEN
-        )
+    spoilt = [
+        n for n, result in enumerate(operation.results) if not all(map(all_finite, partners.get(result.shape, ())))
+    ]
+    if not spoilt:
+        return
+    data = {key: tensor for key, tensor in operation.operands.items() if is_inexact(tensor.dtype)}
+    ones = operation.rerun({key: torch.ones_like(tensor) for key, tensor in data.items()})
+    marked = operation.rerun({key: 1 + (~tensor.isfinite()).to(tensor.dtype) for key, tensor in data.items()})
+    finite = {key: tensor.nan_to_num(0.0, 0.0, 0.0) for key, tensor in data.items()}
+    skipping = operation.rerun(finite)
+    sizes = {key: tensor.abs() for key, tensor in finite.items()}
+    gross = operation.rerun({key: size.to(data[key].dtype) for key, size in sizes.items()})
+    grown = operation.rerun(
+        {key: (size + operation.bounds.get(key, 0.0)).to(data[key].dtype) for key, size in sizes.items()}
+    )
+    precision = operation.precision
+    for n in spoilt:
+        result, lanes = operation.results[n], _channels_reached(a, operation.results[n])
+        lanes = lanes[(..., *[None] * (result.dim() - 2))].expand(result.shape)
+        # A sum that has such a factor in a real product cannot be finite.
+        is_real = marked[n] != ones[n]
+        bounds[n] = operation.ledger.either_not_finite(bounds[n], lanes & is_real, ZERO_TIMES_INFINITY)
+        operation.let_escape(ZERO_TIMES_INFINITY, n, lanes & ~is_real)
+        terms = ones[n].abs()
+        slack = gross[n].abs() * (terms * precision.sum_unit + 2 * precision.unit) + terms * precision.smallest
+        slack = (slack + (grown[n] - gross[n]).abs()).nan_to_num_(OPEN, OPEN)
+        other = torch.where(lanes & ~is_real & ~result.isfinite(), skipping[n], result)
+        operation.alternatives.append(Alternatives(ZERO_TIMES_INFINITY, n, [other], slack, is_complete=False))
 
 
 def _channels_reached(a: Arguments, result: Tensor) -> Tensor:
@@ -162,15 +187,15 @@ def _adaptive_window(a: Arguments, result: Tensor) -> float:
     )
 
 
-RULES("sum")(_Sum(lambda a, result: _share(a.self, result)))
-RULES("mm bmm mv dot")(_Sum(lambda a, _: a.self.shape[-1]))
-RULES("convolution")(_Sum(lambda a, result: a.weight.numel() / max(result.shape[1], 1) + 1, finish=_structural_zeros))
-RULES("convolution_backward")(_Sum(_convolution_backward_terms, finish=_structural_zeros))
-RULES("avg_pool2d avg_pool3d")(_Sum(_window, averages=True))
-RULES("avg_pool2d_backward avg_pool3d_backward")(_Sum(_window))
-RULES("_adaptive_avg_pool2d _adaptive_avg_pool3d")(_Sum(_adaptive_window, averages=True))
+RULES("sum")(Sum(lambda a, result: _share(a.self, result)))
+RULES("mm bmm mv dot")(Sum(lambda a, _: a.self.shape[-1]))
+RULES("convolution")(Sum(lambda a, result: a.weight.numel() / max(result.shape[1], 1) + 1, finish=_structural_zeros))
+RULES("convolution_backward")(Sum(_convolution_backward_terms, finish=_structural_zeros))
+RULES("avg_pool2d avg_pool3d")(Sum(_window, averages=True))
+RULES("avg_pool2d_backward avg_pool3d_backward")(Sum(_window))
+RULES("_adaptive_avg_pool2d _adaptive_avg_pool3d")(Sum(_adaptive_window, averages=True))
 RULES("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")(
-    _Sum(lambda a, r: 8 * (1 + _share(a.grad_output, r)))
+    Sum(lambda a, r: 8 * (1 + _share(a.grad_output, r)))
 )
 counted = RULES(
     "cumsum index_add scatter_add col2im unfold_backward "
@@ -178,21 +203,21 @@ counted = RULES(
     "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward "
     "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward"
-)(_Sum())
+)(Sum())
 
 
 def accumulated(operation: Operation) -> Sequence[Tensor | None]:
     """For an `index_put` that adds. Its values are broadcast over the indices, so a few may make a long sum."""
     a = operation.arguments
     terms = torch.ops.aten.index(torch.zeros_like(a.self, dtype=torch.bool), a.indices).numel()
-    return _Sum(repeats=a.values.numel() * _REPEATS <= terms)(operation)
+    return Sum(repeats=a.values.numel() * _REPEATS <= terms)(operation)
 
 
 @RULES("embedding_dense_backward")
 def _embedding_backward(operation: Operation) -> Sequence[Tensor | None]:
     if not operation.arguments.scale_grad_by_freq:
         return counted(operation)
-    return _Sum(lambda a, _: a.indices.flatten().bincount(minlength=a.num_weights)[:, None], averages=True)(operation)
+    return Sum(lambda a, _: a.indices.flatten().bincount(minlength=a.num_weights)[:, None], averages=True)(operation)
 
 
 @RULES("_embedding_bag _embedding_bag_forward_only _embedding_bag_per_sample_weights_backward")
@@ -200,14 +225,18 @@ def _embedding_bag(operation: Operation) -> Sequence[Tensor | None]:
     a = operation.arguments
     if a.mode == 1:
         longest = torch.diff(a.offsets, append=a.offsets.new_tensor([len(a.indices)])).max() if len(a.offsets) else 1
-        return _Sum(lambda *_: int(longest), averages=True)(operation)
+        return Sum(lambda *_: int(longest), averages=True)(operation)
     if a.mode != 2:
         return counted(operation)
-    first, *others = elementwise.moved(operation)
     if a.weight.isnan().any():
         has_nan = operation.rerun({("weight", 0): a.weight.isnan().double()})[0] > 0
-        first = plus(first, torch.where(has_nan, OPEN, 0.0).double())
-    return [first, *others]
+        largest = operation.rerun({("weight", 0): a.weight.masked_fill(a.weight.isnan(), -math.inf)})[0]
+        has_others = operation.rerun({("weight", 0): (~a.weight.isnan()).double()})[0] > 0
+        others = [largest.masked_fill(has_nan, math.nan), largest.masked_fill(has_nan & ~has_others, math.nan)]
+        known = operation.bounds.get(("weight", 0))
+        slack = None if known is None else operation.rerun({("weight", 0): known.contiguous()})[0]
+        operation.alternatives.append(Alternatives(BAG_WITH_NAN, 0, others, slack))
+    return elementwise.moved(operation)
 
 
 _REPEATED = Trait("sum cumsum mm bmm mv dot prod cumprod pow square")
@@ -220,4 +249,4 @@ def integer_overflow(operation: Operation) -> Sequence[Tensor | None]:
         return [None] * len(results)
     sizes = {key: tensor.double().abs() for key, tensor in operation.operands.items()}
     (gross,) = operation.rerun({**sizes, ("dtype", 0): None})
-    return [torch.where(gross <= torch.iinfo(results[0].dtype).max, 0.0, OPEN).double()]
+    return [operation.ledger.opened(UNDEFINED, None, ~(gross <= torch.iinfo(results[0].dtype).max))]

@@ -1,5 +1,6 @@
 """Comparing tensors element by element, a chunk at a time."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import CHUNK, Index, chunks
 from difftest.oracle.arithmetic import all_finite, compared_as, ulp
 from difftest.oracle.expected import Expected
-from difftest.oracle.ledger import BITS, OPEN
+from difftest.oracle.ledger import BITS, OPEN, escapes_of
+from difftest.oracle.rules.answers import Answers
 from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_inf, is_nan, not_finite
 
 _FIRST_LOOK = 2**12
@@ -36,8 +38,33 @@ class Block:
 
 def blocks(got: Tensor, expected: Expected, limit: int = CHUNK) -> Iterator[Block]:
     for index in chunks(got.shape, limit):
-        bound = None if expected.bound is None else expected.bound[index].to(got.device)
-        yield judged(index, got[index], expected.value[index].to(got.device), bound, expected.dtype)
+        yield block_of(index, got[index], expected)
+
+
+def block_of(index: Index, got: Tensor, expected: Expected) -> Block:
+    """`got` is that part of the tensor."""
+    wanted, dtype = expected.value[index].to(got.device), expected.dtype
+    bound = None if expected.bound is None else expected.bound[index].to(got.device)
+    if not isinstance(expected, Answers):
+        return judged(index, got, wanted, bound, dtype)
+    escaped = None
+    if expected.escapes is not None and expected.radius is not None and bound is not None:
+        escapes = expected.escapes[index].to(got.device)
+        bound = torch.where((escapes != 0) & (bound == OPEN), expected.radius[index].to(got.device), bound)
+        escaped = (escapes_of(got) & escapes) != 0
+    block = judged(index, got, wanted, bound, dtype)
+    if expected.choices:
+        fits = functools.reduce(torch.logical_or, (~block_of(index, got, each).wrong for each in expected.choices))
+        block.allowance = block.allowance.masked_fill(~fits, 0.0)
+    if escaped is not None:
+        block.error.masked_fill_(escaped, 0.0)
+    if expected.signed and any_of(zeros := is_equal(block.wanted, 0)):
+        flipped = zeros & is_equal(block.got, 0) & (block.got.signbit() != block.wanted.signbit())
+        if any_of(flipped := flipped if bound is None else flipped & (bound != OPEN)):
+            # The two zeros are one step apart.
+            block.error = torch.where(flipped, block.spacing, block.error)
+            block.allowance = block.allowance.masked_fill(flipped, 0.0)
+    return block
 
 
 def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtype: torch.dtype) -> Block:

@@ -14,10 +14,13 @@ from difftest.inputs.scaling import elements
 from difftest.inputs.tensors import copy_of, share_memory
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.bounds import elementwise
+from difftest.oracle.exemptions import Exemption
 from difftest.oracle.expected import Expected, Reference
 from difftest.oracle.reference.f64_run import F64Run
 from difftest.oracle.reference.slicing import Cut, cut_of
+from difftest.oracle.rules.answers import Answers
 from difftest.oracle.rules.latitude import latitude
+from difftest.oracle.rules.signs import COPIES
 from difftest.program import Program, Ref, TensorSpec
 
 SLICE_ELEMENTS = 2**21
@@ -56,8 +59,12 @@ def reference(
     device: torch.device | str = "cpu",
     dtypes: Sequence[torch.dtype] = (),
     arithmetic: Arithmetic = Arithmetic.SOUND,
+    without: Exemption | None = None,
 ) -> Reference:
-    """`dtypes` are those of eager's outputs, if it gave any. Raises whatever the operators raise."""
+    """`dtypes` are those of eager's outputs, if it gave any. Raises whatever the operators raise.
+
+    `without` is for the counter-test of an exemption.
+    """
     program = unrolled(program)
     device, shapes = torch.device(device), shapes_of(program)
     named = dict(zip(program.outputs, dtypes, strict=False))
@@ -69,11 +76,15 @@ def reference(
                 [tensor.to(device) if tensor.is_contiguous() else copy_of(tensor, device) for tensor in inputs],
                 device,
             )
-            outputs = [Expected(names[name], None, names[name].dtype) for name in program.outputs]
+            copies = all(step.op.is_view or step.op in COPIES for step in shapes.steps)
+            outputs: list[Expected] = [
+                Answers(value, None, value.dtype, signed=copies and value.is_floating_point())
+                for value in (names[name] for name in program.outputs)
+            ]
             return Reference(program, list(inputs), outputs)
         if (cut := _cut(shapes)) is not None and not share_memory(inputs):
             return _in_slices(program, inputs, device, named, arithmetic, cut, -(-size // SLICE_ELEMENTS))
-    return F64Run(program, shapes, arithmetic, named).run(inputs, device)
+    return F64Run(program, shapes, arithmetic, named, without).run(inputs, device)
 
 
 def _in_slices(
@@ -96,6 +107,7 @@ def _in_slices(
     step = max(1, length // count)
     outputs: dict[int, Expected] = {}
     changed: dict[int, Expected] = {}
+    used: frozenset[str] = frozenset()
     for start in range(0, length, step):
         width = min(step, length - start)
         parts = [
@@ -107,12 +119,13 @@ def _in_slices(
         ]
         piece = replace(program, inputs=tuple(specs))
         found = F64Run(piece, shapes_of(piece), arithmetic, named).run(parts, device)
+        used |= found.exemptions
         for n, expected in enumerate(found.outputs):
             outputs[n] = _joined(outputs.get(n), expected, output_dims[n], start, length)
         for n, expected in found.written.items():
             is_result = len(call.names) == 1 and program.outputs == call.names
             changed[n] = outputs[0] if is_result else _joined(changed.get(n), expected, input_dims[n], start, length)
-    return Reference(program, list(inputs), list(outputs.values()), changed, found.has_sums)
+    return Reference(program, list(inputs), list(outputs.values()), changed, found.has_sums, exemptions=used)
 
 
 def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int, length: int) -> Expected:
@@ -132,11 +145,13 @@ def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int,
     if whole is None:
         shape = list(part.value.shape)
         shape[dim] = length
-        whole = Expected(part.value.new_empty(shape), None, part.dtype, part.rule)
-    width = part.value.shape[dim]
-    whole.value.narrow(dim, start, width).copy_(part.value)
-    if part.bound is not None:
-        if whole.bound is None:
-            whole.bound = part.bound.new_zeros(whole.value.shape)
-        whole.bound.narrow(dim, start, width).copy_(part.bound)
+        whole = Answers(part.value.new_empty(shape), None, part.dtype, part.rule, signed=True)
+    assert isinstance(whole, Answers)
+    whole.signed &= isinstance(part, Answers) and part.signed
+    # A whole tensor for each choice would take too much memory, so only their bound is kept.
+    for name in ("value", "bound", "escapes", "radius"):
+        if (piece := getattr(part, name, None)) is not None:
+            if getattr(whole, name) is None:
+                setattr(whole, name, piece.new_zeros(whole.value.shape))
+            getattr(whole, name).narrow(dim, start, piece.shape[dim]).copy_(piece)
     return whole

@@ -15,6 +15,7 @@ from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import widened
 from difftest.oracle.bounds.elementwise import is_elementwise
+from difftest.oracle.exemptions import ROOT_OF_MINUS_INFINITY, ROUNDED_OPERAND, Exemption
 
 # The dtype that a value has when the program runs as recorded.
 DTypeOf = Callable[[Tensor], torch.dtype]
@@ -24,10 +25,9 @@ _COMPARISONS = Trait("eq ne lt le gt ge")
 _CASTS_FIRST = Trait("sum nansum mean nanmean prod cumsum cumprod")
 # On every device eager keeps a factor in f32, so one that 16 bits cannot hold is not lost.
 _TAKES_A_FACTOR = Trait("mul div")
+_POWERS = Trait("pow")
 # Values for the arguments whose meaning depends on the dtype.
 _pinned: Table[Callable[[dict[str, Any], DTypeOf], dict[str, Any]]] = Table()
-# Another result that is as right as the reference's.
-_also_right: Table[Callable[[dict[str, Any], DTypeOf], Tensor | None]] = Table()
 _as_recorded: Table[Callable[[OpOverload, Call, DTypeOf], Tensor | None]] = Table()
 
 
@@ -36,14 +36,20 @@ def first_cast(op: OpOverload, call: Call) -> torch.dtype | None:
     return call[1].get("dtype") if op in _CASTS_FIRST and call[0] else None
 
 
+def why_also_right(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Exemption:
+    """The exemption of the other results that `widen` gave with this call."""
+    return ROOT_OF_MINUS_INFINITY if op in _POWERS and _is_root_in_f16(bind(op, *call), dtype_of) else ROUNDED_OPERAND
+
+
 def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> tuple[Call, list[Tensor]]:
     """The arguments for the reference, and other results that are as right as theirs."""
     call = tree_map(lambda value: widened(value) if isinstance(value, torch.dtype) else value, call)
     arguments = bind(op, *call)
     if (pin := _pinned.get(op)) and (pinned := pin(arguments, dtype_of)):
         call = list((arguments | pinned).values()), {}
-    if (rule := _also_right.get(op)) and (other := rule(arguments, dtype_of)) is not None:
-        return call, [other]
+    if op in _POWERS and _is_root_in_f16(arguments, dtype_of):
+        base = arguments["self"]
+        return call, [base.pow(torch.full_like(base, arguments["exponent"]))]
     common = _common_dtype(call, dtype_of, result) if is_elementwise(op) else None
     if common is None or not common.is_floating_point or (rounded := _rounded(op, call, dtype_of, common)) is None:
         return call, []
@@ -81,13 +87,11 @@ def _choose_by_dtype(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Tensor:
     return result
 
 
-@_also_right("pow")
-def _root_as_power(a: dict[str, Any], dtype_of: DTypeOf) -> Tensor | None:
+def _is_root_in_f16(a: dict[str, Any], dtype_of: DTypeOf) -> bool:
     """Eager takes a root for an exponent of 0.5 or -0.5, but in f16 on the CPU a power. The two differ at -inf."""
-    base, exponent = a["self"], a["exponent"]
-    if isinstance(exponent, Tensor) or exponent not in (0.5, -0.5) or dtype_of(base) != torch.float16:
-        return None
-    return base.pow(torch.full_like(base, exponent))
+    return (
+        not isinstance(a["exponent"], Tensor) and a["exponent"] in (0.5, -0.5) and dtype_of(a["self"]) == torch.float16
+    )
 
 
 @_pinned("_softmax _log_softmax")

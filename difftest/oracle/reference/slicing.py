@@ -10,7 +10,8 @@ from difftest.aten.interpret import tensors_in
 from difftest.aten.shapes import Step
 from difftest.aten.tables import Arguments, Table
 from difftest.oracle.bounds.elementwise import is_elementwise
-from difftest.oracle.rules.latitude import STATISTICS, latitude
+from difftest.oracle.exemptions import STATISTICS
+from difftest.oracle.rules.latitude import latitude
 
 
 @dataclass(frozen=True)
