@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from difftest.backend import Failed, Unsupported
-
-from ..common.slips import is_slip
+from difftest.backend import Failed, Unsupported, is_slip
 
 
 class ExportError(Exception):

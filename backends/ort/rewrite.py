@@ -11,9 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
-from difftest.backend import Declined, bind
+from difftest.backend import Declined, bind, is_slip
 
-from ..common.slips import is_slip
 from . import (  # noqa: F401 (they fill the table)
     rules_attention,
     rules_convolution,

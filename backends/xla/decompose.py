@@ -22,13 +22,13 @@ from difftest.backend import (
     flatten,
     foreach_forms,
     functional,
+    is_slip,
     is_view,
     single_calls,
     to_graph,
     written,
 )
 
-from ..common.slips import is_slip
 from .decompositions import OURS, SHAPES, Padded, from_torch
 from .graph import Functional, Layout, Meta, Region, constant, steered
 from .memory import Memory

@@ -14,9 +14,8 @@ from jax import Array, lax
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from difftest.backend import Declined, Unsupported, bind
+from difftest.backend import Declined, Unsupported, bind, is_slip
 
-from ..common.slips import is_slip
 from .graph import Functional, Meta, constant, steered
 from .rules import DERIVATIVES, RULES, Site
 from .rules.registry import JAX_DTYPES, Inexpressible, is_inexact, opmath, rounded, wide

@@ -7,7 +7,7 @@ from difftest.aten.shapes import written_inputs
 from difftest.aten.source import function_source, literal
 from difftest.aten.traits import is_view
 from difftest.backend.eager import in_eager
-from difftest.backend.failures import poisons_device, summary
+from difftest.backend.failures import is_slip, poisons_device, summary
 from difftest.backend.operators import empty_result, foreach_forms, resolve
 from difftest.backend.protocol import (
     Backend,
@@ -51,6 +51,7 @@ __all__ = [
     "function_source",
     "functional",
     "in_eager",
+    "is_slip",
     "is_view",
     "literal",
     "poisons_device",

@@ -74,20 +74,20 @@ def is_out_of_room(error: BaseException) -> bool:
     return os.strerror(errno.ENOSPC) in _words(error) and min(free, default=0) < _LITTLE_ROOM
 
 
-def is_ours(error: BaseException) -> bool:
+def is_slip(error: BaseException) -> bool:
     """Whether it is a slip in difftest or in a bundled adapter: one of Python's own errors, raised in our frame."""
     if isinstance(error, Declined | Unsupported | Failed):
         return False
     error = _unwrapped(error)
     if error.__cause__ is not None:
-        return is_ours(error.__cause__)
+        return is_slip(error.__cause__)
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_slip = (
+    is_builtin = (
         type(error).__module__ == "builtins"
         and not isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit)
         and not is_transient(error)
     )
-    return is_slip and bool(modules) and str(modules[-1]).partition(".")[0] in _OUR_PACKAGES
+    return is_builtin and bool(modules) and str(modules[-1]).partition(".")[0] in _OUR_PACKAGES
 
 
 def outcome_of(error: BaseException, phase: Phase) -> Outcome:

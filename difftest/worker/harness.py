@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difftest.backend.failures import is_ours, is_out_of_room, outcome_of, poisons_device, summary
+from difftest.backend.failures import is_out_of_room, is_slip, outcome_of, poisons_device, summary
 from difftest.backend.protocol import Executable
 from difftest.errors import UsageError
 from difftest.inputs import copies
@@ -68,7 +68,7 @@ class Harness:
                 raise UsageError(f"a disk is full: {summary(error)}. Make room, then run it again.") from None
             if poisons_device(error) or not self._device_works():
                 raise Poisoned(summary(error)) from None
-            if self.owns_slips and is_ours(error):
+            if self.owns_slips and is_slip(error):
                 raise
             raise BackendRaised(error, phase) from None
         finally:

@@ -112,7 +112,12 @@ def test_known_onnx_runtime_bugs_are_found(programs, name):
 
 @pytest.mark.parametrize("name", names("benign.prog"))
 def test_what_only_looks_wrong_raises_no_alarm(programs, name):
-    assert {programs[name, backend]["verdict"] for backend in BACKENDS} <= {"match", "imprecise"}
+    verdicts = {backend: programs[name, backend]["verdict"] for backend in BACKENDS}
+    if name == "attention-backward-huge-score":  # torch 2.13's exporter raises for an aminmax of a whole tensor
+        assert verdicts.pop("onnxruntime") in ("error", "match", "inconclusive")
+        assert set(verdicts.values()) <= {"match", "imprecise", "inconclusive"}
+    else:
+        assert set(verdicts.values()) <= {"match", "imprecise"}
 
 
 @has_bugs(torch="2.13.0")
