@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from difftest.oracle.arithmetic import Arithmetic
 from difftest.program import Program
 from difftest.results.records import Subject
 
@@ -64,6 +65,19 @@ class Expected:
     """See `difftest.oracle.ledger`. None is 0 everywhere."""
     dtype: torch.dtype
     rule: TensorRule | None = None
+    spread: float | None = None
+    """Where the bound is measured, the root mean square of a right backend's errors."""
+
+
+@dataclass(frozen=True)
+class Power:
+    """How much of a fault a reference could show."""
+
+    constrained: float
+    """The share of the elements at which a gross error would be seen."""
+    loosest: Subject | None = None
+    """A tensor that could be grossly wrong unseen, if there is one."""
+    its_share: float = 1.0
 
 
 @dataclass
@@ -82,6 +96,17 @@ class Reference:
 
     exemptions: frozenset[str] = frozenset()
     """The ids of those that loosened it."""
+    power: Power | None = field(default=None, init=False)
+    looser: dict[tuple[Arithmetic, str], "Reference"] = field(default_factory=dict, init=False)
+    """What has been worked out from it so far. A changed copy starts without."""
+
+    @property
+    def tensors(self) -> list[Expected]:
+        return [*self.outputs, *self.written.values()]
+
+    @property
+    def is_measured(self) -> bool:
+        return any(expected.spread is not None for expected in self.tensors)
 
     @property
     def forward(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from difftest.results.outcomes import Outcome
-from difftest.results.verdicts import COMPARED, INTERNAL, PASSED, VERDICTS
+from difftest.results.verdicts import INTERNAL, JUDGED, PASSED, VERDICTS
 from difftest.settings import EAGER
 
 
@@ -33,12 +33,15 @@ def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
         max_rel=_largest([o.max_rel for o in outcomes]),
         max_ulp=_largest([o.max_ulp for o in outcomes]),
         ref_max_ulp=_largest([o.ref_max_ulp for o in outcomes]),
+        constrained=min((o.constrained for o in outcomes if o.constrained is not None), default=None),
     )
 
 
 def combined(outcomes: Sequence[Outcome]) -> Outcome:
-    """The worst of a profile's draws, with a reason that names the draw."""
-    worst = worst_of(outcomes)
+    """The worst of a profile's draws, with a reason that names the draw. One that is conclusive makes up for the rest."""
+    passed = [outcome for outcome in outcomes if outcome.verdict in PASSED]
+    worst = worst_of([outcome for outcome in outcomes if not (passed and outcome.verdict == "inconclusive")])
+    worst.constrained = _largest([o.constrained for o in outcomes]) if worst.verdict in JUDGED else None
     worst.draw = None if worst.draw == "ordinary" else worst.draw
     if worst.draw:
         worst.reason = f"with {worst.draw}, {worst.reason}"
@@ -62,7 +65,7 @@ def may_have_corrupted(outcome: Outcome) -> bool:
 
 def weakness(eager: Sequence[Outcome]) -> str | None:
     """What would have passed on every draw."""
-    found = [outcome.weaknesses for outcome in eager if outcome.verdict in COMPARED]
+    found = [outcome.weaknesses for outcome in eager if outcome.verdict in JUDGED]
     kinds = sorted(frozenset.intersection(*found)) if found else []
     return f"a {' or '.join(kinds)} output would have passed" if kinds else None
 

@@ -129,6 +129,7 @@ class Result(_Slotted):
     timeout_s: float | None = None
     transient: bool = False
     exemptions: list[str] | None = None
+    constrained: float | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

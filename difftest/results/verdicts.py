@@ -2,21 +2,27 @@
 
 from typing import Final, Literal, TypeAlias
 
-Verdict: TypeAlias = Literal["match", "skipped", "unsupported", "imprecise", "error", "timeout", "crash", "mismatch"]
+Verdict: TypeAlias = Literal[
+    "match", "skipped", "unsupported", "imprecise", "inconclusive", "error", "timeout", "crash", "mismatch"
+]
 # From the best to the worst.
 VERDICTS: tuple[Verdict, ...] = (
     "match",
     "skipped",
     "unsupported",
     "imprecise",
+    "inconclusive",
     "error",
     "timeout",
     "crash",
     "mismatch",
 )
-# The verdicts for which a result was held against the reference.
+# The verdicts that say whether a result is right.
 COMPARED: tuple[Verdict, ...] = ("match", "imprecise", "mismatch")
 PASSED: tuple[Verdict, ...] = ("match", "imprecise")
+# The backend gave a result, and it was held against the reference. In the second, nothing was seen to be wrong.
+JUDGED: tuple[Verdict, ...] = (*COMPARED, "inconclusive")
+FAULTLESS: tuple[Verdict, ...] = (*PASSED, "inconclusive")
 FINDINGS: tuple[Verdict, ...] = ("mismatch", "crash", "timeout", "error")
 
 # What a worker is doing.

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from difftest.program import Program
 from difftest.registry import is_bundled
-from difftest.results import COMPARED, INTERNAL, Result
+from difftest.results import INTERNAL, Result
 from difftest.results.combining import combined, is_lasting, may_have_corrupted, weakness
 from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, skipped
 from difftest.results.times import Times
+from difftest.results.verdicts import JUDGED
 from difftest.runner.draws import Crew, Draws, answer
 from difftest.runner.limits import Memory
 from difftest.settings import EAGER, Settings
@@ -155,7 +156,7 @@ class _CaseRun:
         # A draw that eager rejects is no valid input. The profile is skipped only if it has no other.
         ended = {label: [outcome] for label, outcome in self._ended.items()}
         outcomes = {label: combined(seen[label] + ended.get(label, []) or refusals) for label in wanted}
-        eager_works = EAGER not in self._ended and all(outcome.verdict in COMPARED for outcome in seen[EAGER])
+        eager_works = EAGER not in self._ended and all(outcome.verdict in JUDGED for outcome in seen[EAGER])
         self._time(outcomes, eager_works)
         for label, outcome in (*self._ended.items(), *outcomes.items()):
             self._doubt(label, outcome)
@@ -172,14 +173,14 @@ class _CaseRun:
         result.seed, result.threads = lane.settings.seed, lane.settings.threads
         result.ran_as = result.ran_as or plan.ran_as
         result.scaled, result.elements, result.budget = plan.scaled, plan.elements, plan.budget
-        if result.verdict in COMPARED:
+        if result.verdict in JUDGED:
             result.weak = weak
             if (times := self._speed.get(label)) is not None:
                 times.fill(result, lane.floors[label])
         return result
 
     def _time(self, outcomes: dict[str, Outcome], eager_works: bool) -> None:
-        labels = [label for label, o in outcomes.items() if o.verdict in COMPARED and label not in self._speed]
+        labels = [label for label, o in outcomes.items() if o.verdict in JUDGED and label not in self._speed]
         self._speed |= dict.fromkeys(labels)
         if not labels or not self._lane.settings.timing:
             return

@@ -19,9 +19,10 @@ from difftest.inputs.resizing import Resizer
 from difftest.inputs.tensors import storage_of
 from difftest.oracle.judge.elements import same_bits
 from difftest.program import Program, format_program
-from difftest.results import FINDINGS, PASSED
+from difftest.results import FINDINGS
 from difftest.results.outcomes import Outcome
 from difftest.results.symptoms import Symptom
+from difftest.results.verdicts import FAULTLESS
 from difftest.triage.earlier import follow
 from difftest.triage.patterns import NONE, UNTOLD, pattern
 from difftest.triage.specimen import Focus, Specimen, called_after, carried
@@ -156,7 +157,7 @@ class Reducer:
 
     def _judge(self, outcome: Outcome, specimen: Specimen) -> Answer:
         if outcome.verdict not in FINDINGS:
-            return Answer.RIGHT if outcome.verdict in PASSED else Answer.INVALID
+            return Answer.RIGHT if outcome.verdict in FAULTLESS else Answer.INVALID
         if not self.symptom.resembles(Symptom.of(outcome)) or not specimen.fails_last(outcome):
             return Answer.OTHER
         if outcome.flaky and self._tries == 1:

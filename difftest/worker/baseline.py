@@ -12,7 +12,7 @@ from difftest.inputs import Draw, NotRunnable, Prepared, copies, draw_calls, dra
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.preparing import nbytes_of
 from difftest.oracle.expected import Observation
-from difftest.oracle.judge import weaknesses
+from difftest.oracle.judge import power, weaknesses
 from difftest.oracle.reference import memory_needed, reference_of_call
 from difftest.program import Program
 from difftest.results.outcomes import Outcome, Poisoned, skipped
@@ -133,6 +133,7 @@ class Baseline(Service):
             tensors = self._complete(whole, observed, number)
             with self.harness.own_work():
                 expected = reference_of_call(whole.at(number), tensors, self.harness.device, dtypes)
+                power(expected)  # once, for all the workers
         except BackendRaised as raised:
             return raised.outcome
         except Inexpressible as error:

@@ -17,15 +17,15 @@ from difftest.backend.protocol import Backend, Declined, HasFeatures, Unavailabl
 from difftest.inputs import NotRunnable, Prepared, draw, prepare
 from difftest.inputs.training import cotangents
 from difftest.oracle.expected import Observation
-from difftest.oracle.judge import judge
+from difftest.oracle.judge import judge, qualified
 from difftest.oracle.rules.derivatives import excused
 from difftest.program import Program, format_program
 from difftest.program.printing import format_changes
-from difftest.results import COMPARED, PASSED
 from difftest.results.combining import worst_of
 from difftest.results.hello import Feature
 from difftest.results.outcomes import Outcome
 from difftest.results.times import Times
+from difftest.results.verdicts import JUDGED, PASSED
 from difftest.worker import timing
 from difftest.worker.compilation import Compilation
 from difftest.worker.harness import BackendRaised, Harness
@@ -126,8 +126,12 @@ class Service:
     def concluded(
         self, prepared: Prepared, drawn: ReferenceDraw, found: list[tuple[ReferenceCall, Outcome]]
     ) -> Outcome:
-        """One outcome for the calls of a draw. A call that is wrong is made again."""
+        """One outcome for the calls of a draw. A call that is wrong is made again.
+
+        Only here does a pass become inconclusive: an experiment asks whether a fault that was seen is still there.
+        """
         compilation = self.compilation(prepared)
+        found = [(call, qualified(each, call.reference) if each.verdict in JUDGED else each) for call, each in found]
         for call, each in found:
             if each.verdict != "match":
                 self.locate(each, prepared.program, call.number)
@@ -135,9 +139,9 @@ class Service:
         if outcome.verdict == "mismatch":
             wrong = next(call for call, each in found if each.verdict == "mismatch")
             outcome.flaky = next(self.outcomes(compilation, [wrong]))[1].verdict != "mismatch"
-        if outcome.verdict in COMPARED:
-            outcome.calls = len(found)
-            outcome.code = compilation.latest.code if compilation.latest and outcome.verdict != "match" else ""
+        if outcome.verdict in JUDGED:
+            outcome.calls, is_off = len(found), outcome.verdict in ("imprecise", "mismatch")
+            outcome.code = compilation.latest.code if compilation.latest and is_off else ""
         if outcome.verdict != "match" and not outcome.fatal:  # then other values may well work
             outcome.draw = str(drawn.which)
         return self.with_facts(prepared, outcome)

@@ -63,6 +63,14 @@ def _all(seen: Observation, reference: Reference, layout: Observation | None) ->
             yield Evidence(("outputs", n), "shape", list(expected.value.shape))
         if got.dtype != expected.dtype and not (isinstance(expected.rule, Statistics) and got.dtype == torch.float32):
             yield Evidence(("outputs", n), "dtype", str(expected.dtype).removeprefix("torch."))
+    for problem in structure.input_problems(seen, reference, layout):
+        assert problem.subject is not None
+        n = problem.subject["position"]
+        got, wanted = seen.inputs[n], (layout or reference).inputs[n]
+        if got.shape != wanted.shape:
+            yield Evidence(("inputs", n), "shape", list(wanted.shape))
+        if structure.placing_strides(got) != structure.placing_strides(wanted):
+            yield Evidence(("inputs", n), "strides", structure.placing_strides(wanted))
     device = next((tensor.device for tensor in (*seen.outputs, *seen.inputs)), "cpu")
     # The loosest arithmetic that still shows the fault, so that a fix passes whatever precision it works in.
     for arithmetic in (Arithmetic.NARROW, Arithmetic.CARELESS):

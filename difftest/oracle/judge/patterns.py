@@ -18,11 +18,38 @@ from difftest.oracle.judge.pairs import Pair
 _SUMMED_SCALE = {torch.float16: 2**-8, torch.bfloat16: 2**-6, torch.float32: 2**-8, torch.float64: 2**-22}
 # TF32 rounds each operand on its own, so narrow arithmetic explains no uniform scale of an f32 result.
 _NARROW_SCALE = {torch.float32: 0.0}
+_GROSS = 1 / 8
 
 
 def is_no_rounding(pair: Pair, has_sums: bool) -> bool:
     """Whether the wrong tensor has a pattern that no arithmetic explains, however large its bounds are."""
-    return _saturates(pair) or (has_sums and _is_scaled(pair, _SUMMED_SCALE))
+    return _saturates(pair) or _is_gross(pair) or (has_sums and _is_scaled(pair, _SUMMED_SCALE))
+
+
+def _root_mean_squares(got: Tensor, expected: Expected) -> tuple[float, float]:
+    """Of the errors and of the values, over the elements that are finite and not open."""
+    errors = values = count = 0.0
+    for block in blocks(got, expected):
+        counts = block.wanted.isfinite() & (block.allowance < torch.finfo(block.allowance.dtype).max)
+        errors += float(block.error[counts].double().square().sum())
+        values += float(block.wanted[counts].abs().double().square().sum())
+        count += int(counts.sum())
+    return math.sqrt(errors / max(count, 1)), math.sqrt(values / max(count, 1))
+
+
+def _is_gross(pair: Pair) -> bool:
+    """At depth, narrow arithmetic could explain anything. An answer that has lost its first digit is wrong."""
+    if pair.expected.spread is None or not is_inexact(pair.expected.dtype):
+        return False
+    error, size = _root_mean_squares(pair.got, pair.expected)
+    return error > _GROSS * size > _GROSS * pair.expected.spread
+
+
+def _exceeds_spread(got: Tensor, expected: Expected) -> bool:
+    """Every element may lie within its measured allowance, and all of them together still be too far off."""
+    if expected.spread is None:
+        return False
+    return _root_mean_squares(got, expected)[0] > expected.spread * (1 + 8 / math.sqrt(max(got.numel(), 1)))
 
 
 def is_blank(pair: Pair) -> bool:
@@ -69,6 +96,8 @@ def looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
     """Whether errors that narrow arithmetic is large enough for also have its pattern."""
     if not is_inexact(careless.dtype) or narrow.bound is None:
         return True
+    if _exceeds_spread(sound.got, narrow):
+        return False
     return not _is_scaled(sound, _NARROW_SCALE) and (is_widespread(sound) or _marks_peers(sound.got, careless, narrow))
 
 

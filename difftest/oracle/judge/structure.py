@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from difftest.aten import SHORT_NAMES, traits
+from difftest.aten import SHORT_NAMES, resolve, traits
 from difftest.inputs.tensors import share_memory, storage_of
 from difftest.oracle.expected import Expected, Observation, Reference, Statistics
 from difftest.oracle.judge.elements import passes, same_bits
@@ -46,6 +46,37 @@ def form_problems(seen: Observation, reference: Reference) -> Iterator[Problem]:
             yield Problem("shape", f"{label} has the shape {list(got.shape)}, not {list(shape)}", subject)
         elif got.dtype != expected.dtype and not (isinstance(expected.rule, Statistics) and got.dtype == torch.float32):
             yield Problem("dtype", f"{label} has the dtype {_dtype(got.dtype)}, not {_dtype(expected.dtype)}", subject)
+
+
+def _placing(tensor: Tensor) -> tuple[list[int], list[int], int]:
+    return list(tensor.shape), placing_strides(tensor), int(tensor.storage_offset()) if tensor.numel() else 0
+
+
+def input_problems(seen: Observation, reference: Reference, eager: Observation | None) -> Iterator[Problem]:
+    """An input ends with the shape, strides and storage that it was given, unless the program changes those.
+
+    A backend that works on copies need not pass such a change back, so then either ending is right.
+    """
+    relabels = any(torch.Tag.inplace_view in resolve(call.op).tags for call in reference.program.calls)
+    if relabels and eager is None:
+        return
+    for n, (after, before) in enumerate(zip(seen.inputs, reference.inputs, strict=False)):
+        subject = Subject(role="input", position=n)
+        label, right = reference.label(subject), eager.inputs[n] if relabels and eager else before
+        if _placing(after) not in (_placing(before), _placing(right)):
+            actual, wanted = (
+                f"the shape {list(t.shape)}, strides {t.stride()} and offset {t.storage_offset()}" for t in (after, right)
+            )
+            yield Problem("mutation", f"{label} ends with {actual}, not {wanted}", subject)
+        elif not relabels and _has_left_its_storage(after, before):
+            yield Problem("mutation", f"the storage of {label} was replaced or resized", subject)
+
+
+def _has_left_its_storage(after: Tensor, before: Tensor) -> bool:
+    """A backend's input is a view of a copy of the whole storage, and `set_` leaves a view's base as it was."""
+    storage, base = after.untyped_storage(), after._base
+    is_resized = storage.nbytes() < before.untyped_storage().nbytes()
+    return base is not None and (is_resized or base.untyped_storage()._cdata != storage._cdata)
 
 
 def as_declared(after: Tensor, before: Tensor) -> Tensor:

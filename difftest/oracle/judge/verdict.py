@@ -43,6 +43,8 @@ def judge(
         return _structural(Outcome("mismatch"), problem)
     if eager is not None and next(structure.form_problems(eager, reference), None):
         eager = None
+    if problem := next(structure.input_problems(seen, reference, eager), None):
+        return _structural(Outcome("mismatch"), problem)
     found = list(pairs(seen, reference, eager))
     outcome, within = _measured(found)
     if not within:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.expected import Reference
-from difftest.oracle.reference.compute import memory_needed, reference
+from difftest.oracle.reference.compute import memory_needed
+from difftest.oracle.reference.measured import loosened, reference
 from difftest.oracle.reference.training import training_reference
 from difftest.program import Program
 
@@ -25,5 +26,10 @@ def reference_of_call(
 
 def again(known: Reference, device: torch.device | str, arithmetic: Arithmetic) -> Reference:
     """The same reference with the bounds of another arithmetic."""
-    found = reference(known.program, known.inputs, device, [each.dtype for each in known.outputs], arithmetic)
-    return replace(found, gradients=known.gradients, absent=known.absent)
+    key = (arithmetic, str(device))
+    if key in known.looser:
+        return known.looser[key]
+    found = replace(loosened(known, torch.device(device), arithmetic), gradients=known.gradients, absent=known.absent)
+    if found.is_measured:  # any other is quick to make again, and may be large
+        known.looser[key] = found
+    return found

@@ -11,7 +11,7 @@ from difftest.aten import execute, flatten
 from difftest.aten.autograd import with_backward
 from difftest.inputs import copies, draw
 from difftest.oracle.expected import Reference
-from difftest.oracle.reference.compute import reference
+from difftest.oracle.reference.measured import reference
 from difftest.program import Program
 from difftest.sources.notation import spec_of
 from difftest.sources.tracing import program_of
