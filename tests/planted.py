@@ -109,3 +109,7 @@ def flaky(result, x):
     global _calls
     _calls += 1
     return result + (_calls == 2)
+
+
+def zeros(graph, _inputs):
+    return lambda *args: [torch.zeros_like(out) for out in graph(*args)]

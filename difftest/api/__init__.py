@@ -1,6 +1,6 @@
 """The public names for checking programs from a test suite. See docs/api.md. Importing this does not import torch."""
 
-from difftest.api.checker import Checker, Divergence, KnownIssueWarning, NothingCompared
+from difftest.api.checker import Checker, Divergence, InconclusiveWarning, KnownIssueWarning, NothingCompared
 from difftest.capture import Capture, capture
 from difftest.errors import UsageError
 from difftest.results import Result
@@ -9,6 +9,7 @@ __all__ = [
     "Capture",
     "Checker",
     "Divergence",
+    "InconclusiveWarning",
     "KnownIssueWarning",
     "NothingCompared",
     "Result",

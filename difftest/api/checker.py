@@ -37,7 +37,11 @@ class Divergence(AssertionError):
 
 
 class NothingCompared(AssertionError):
-    """A backend gave no result to judge, so the check says nothing about it."""
+    """A backend gave no result to judge, or only inconclusive ones, so the check says nothing about it."""
+
+
+class InconclusiveWarning(UserWarning):
+    """A check passed, but a grossly wrong answer to some part of it would have too."""
 
 
 class KnownIssueWarning(UserWarning):
@@ -171,6 +175,8 @@ class Checker:
             own = [result for result in results if result.backend == backend]
             if not any(result.verdict in COMPARED or result.known for result in own):
                 raise NothingCompared(f"{backend} compared nothing:\n{_describe(own, records)}")
+        if loose := [result for result in results if result.verdict == "inconclusive" and result.known is None]:
+            warnings.warn(_describe(loose, records).partition("\n\n")[0], InconclusiveWarning, stacklevel=3)
         return results
 
     def _started(self) -> Pool:

@@ -23,7 +23,7 @@ _KEYS = [field.name for field in fields(KnownIssue)]
 _REQUIRED = ("id", "reason", "backend", "verdict")
 _NARROWING = ("ops", "cases", "program", "message")
 _CHOICES = {
-    "verdict": (*FINDINGS, "imprecise"),
+    "verdict": (*FINDINGS, "imprecise", "inconclusive"),
     "device": ("cpu", "cuda"),
     "values": PROFILES,
     "dtypes": tuple(DTYPES),

@@ -1,6 +1,6 @@
 """What fails a run. Its exit status and its files for CI all follow from this."""
 
-from difftest.results import COMPARED, FINDINGS
+from difftest.results import COMPARED
 from difftest.settings import EAGER
 from difftest.store import StoredRun
 
@@ -23,8 +23,11 @@ def failures(run: StoredRun) -> dict[tuple[str, str], str]:
 
 
 def compared_nothing(run: StoredRun) -> str | None:
-    """The complaint, if the run says nothing about the backends that were asked for. Eager alone does not count."""
-    asked = [result for result in run.results if result.backend != EAGER or len(run.backends) == 1]
-    if any(result.verdict in (*COMPARED, *FINDINGS) for result in asked):
-        return None
-    return "the run compared nothing" + "".join(f": {result.reason}" for result in asked[:1])
+    """The complaint, if the run says nothing about some backend that was asked for. Eager counts only if it is alone."""
+    compared = {result.backend for result in run.results if result.verdict in COMPARED}
+    asked = [name for name in run.backends if name != EAGER] or [EAGER]
+    complaints = []
+    for name in (name for name in asked if name not in compared):
+        first = next((result for result in run.results if result.backend == name), None)
+        complaints.append(f"{name} compared nothing" + (f": {first.verdict}: {first.reason}" if first else ""))
+    return "; ".join(complaints) or None

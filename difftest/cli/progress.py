@@ -22,7 +22,8 @@ from difftest.store.changes import Comparison
 
 _SECONDS_BETWEEN_LINES = 15
 _MOST_OF_A_KIND = 20
-_LEFT_OUT = {"overhead": "call overhead alone", "view": "views", "wrong": "wrong results"}
+_MOST_INCONCLUSIVE = 5
+_LEFT_OUT = {"overhead": "call overhead alone", "view": "views", "wrong": "wrong results", "inconclusive": "inconclusive results"}
 
 
 class Display:
@@ -96,6 +97,15 @@ def _print_speed(run: StoredRun) -> None:
         say(f"\nSpeedups are geometric means, without timings of: {counts}.")
 
 
+def _print_inconclusive(run: StoredRun) -> None:
+    """It is a fault of the case and not of a backend, so each case is named once."""
+    found = {result.case: result for result in run.results if result.verdict == "inconclusive"}
+    if found:
+        say(f"\nInconclusive, and so not compared, on some backend or profile: {wording.counted(len(found), 'case')}.")
+    for result in list(found.values())[:_MOST_INCONCLUSIVE]:
+        say(f"  {result.case} {run.cases[result.case].title}: {result.reason}")
+
+
 def print_summary(run: StoredRun) -> None:
     summaries = by_backend(run)
     shown = [v for v in VERDICTS if v in ("match", "mismatch") or any(s.verdicts[v] for s in summaries.values())]
@@ -113,6 +123,7 @@ def print_summary(run: StoredRun) -> None:
     _print_speed(run)
     say(f"\nCases by their worst verdict over the value profiles ({', '.join(run.meta['identity']['values'])}):")
     print_table(["backend", *shown, "speedup"], rows, numeric=True)
+    _print_inconclusive(run)
     for position, issue in enumerate(run.known):
         if not position:
             say("\nKnown issues. The table counts their findings, but those that are labelled do not fail the run:")

@@ -13,6 +13,7 @@ from rich.text import Text
 STYLES = {
     "match": "green",
     "imprecise": "yellow",
+    "inconclusive": "cyan",
     "mismatch": "bold red",
     "error": "red",
     "crash": "bold magenta",

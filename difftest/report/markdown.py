@@ -6,6 +6,7 @@ from pathlib import Path
 
 from difftest.ci.status import compared_nothing, failures
 from difftest.report import wording
+from difftest.report.speedups import worst_results
 from difftest.report.summary import by_backend
 from difftest.results import INTERNAL, VERDICTS
 from difftest.store import StoredRun
@@ -38,14 +39,15 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[st
 def _lines(run: StoredRun) -> Iterator[str]:
     failing, totals = failures(run), by_backend(run)
     state = wording.counted(len(failing), "failure")
+    idle = compared_nothing(run)
     if any(result.kind == INTERNAL for result in run.results):
         state += ", and a fault of difftest itself,"
-    elif not failing and compared_nothing(run):
-        state = "nothing was compared"
+    elif not failing and idle:
+        state = "nothing was compared on a backend"
     yield f"## difftest: {state} in {wording.counted(len(run.cases), 'case')}\n"
     if run.missing:
         yield f"**The run is unfinished:** {wording.counted(run.missing, 'result')} to go.\n"
-    for note in run.notes:
+    for note in [*run.notes, *filter(None, [idle])]:
         yield f"**Note:** {_code(note, in_table=False)}\n"
     shown = [v for v in VERDICTS if v == "match" or any(tally.verdicts[v] for tally in totals.values())]
     rows = [
@@ -59,6 +61,10 @@ def _lines(run: StoredRun) -> Iterator[str]:
             [_code(backend), _code(f"{run.cases[case].title} {case}"), _code(why)]
             for (case, backend), why in failing.items()
         ]
+        yield from _table(["backend", "case", "why"], rows)
+    if loose := [result for result in worst_results(run.results).values() if result.verdict == "inconclusive"]:
+        yield "### Inconclusive\n"
+        rows = [[_code(text) for text in (r.backend, f"{run.cases[r.case].title} {r.case}", str(r.reason))] for r in loose]
         yield from _table(["backend", "case", "why"], rows)
     if (comparison := run.comparison) is not None:
         yield f"### Against the baseline\n\n{wording.headline(comparison)}.\n"

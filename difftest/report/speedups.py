@@ -10,9 +10,10 @@ from difftest.store import StoredRun
 
 
 def left_out_as(result: Result) -> str | None:
-    """Why a timed result counts in no mean: `wrong`, `view` or `overhead`. None if it counts."""
+    """Why a timed result counts in no mean: `wrong`, `inconclusive`, `view` or `overhead`. None if it counts."""
     if result.verdict not in PASSED:
-        return "wrong"  # it may have skipped some of the work
+        # It may have skipped some of the work.
+        return "inconclusive" if result.verdict == "inconclusive" else "wrong"
     if result.executed_as == "view":
         return "view"
     return "overhead" if result.overhead_only else None

@@ -99,3 +99,24 @@ def test_users_text_stays_text(tmp_path):
     rows = [line for line in (run / "summary.md").read_text().splitlines() if "<img" in line]
     assert [len(re.findall(r"(?<!\\)\|", row)) for row in rows] == [4, 5]
     assert not any("<img" in re.sub(r"`` .*? ``", "", row) for row in rows)
+
+
+def test_an_inconclusive_result_is_shown_and_fails_only_if_asked(tmp_path, capsys):
+    store(tmp_path, [result("a", "inconclusive", constrained=0.0), result("b")])
+    assert finish(tmp_path) == 0
+    assert "a aten.neg.default: it is off" in capsys.readouterr().out
+    assert junit(tmp_path) == {"a": [("skipped", "inconclusive: it is off")], "b": []}
+    assert "### Inconclusive" in (tmp_path / "summary.md").read_text()
+    assert "verdict=inconclusive" in (tmp_path / "index.html").read_text()
+    assert finish(tmp_path, "inconclusive") == 1
+    store(tmp_path / "old", [result("a"), result("b")])
+    assert finish(tmp_path, baseline=tmp_path / "old") == 1
+    assert junit(tmp_path)["a"] == [("failure", "no longer compared: was match, now inconclusive: it is off")]
+
+
+@pytest.mark.parametrize("verdict", ["inconclusive", "error", "timeout", "unsupported"])
+def test_each_backend_must_compare_something(tmp_path, verdict):
+    store(tmp_path, [result(backend="eager"), result(), result(verdict=verdict, backend="xla")])
+    with pytest.raises(UsageError, match=f"^xla compared nothing: {verdict}: it is off$"):
+        finish(tmp_path)
+    assert finish(tmp_path, verdict) == 1

@@ -34,3 +34,10 @@ def test_eager_is_called_wrong_when_the_compilers_side_with_the_reference():
     outcomes = {"eager": Outcome("mismatch", "off"), "xla": Outcome("match")}
     note_agreement(outcomes, {name: name for name in outcomes})
     assert outcomes["eager"].reason == "off; eager is the wrong one: the reference agrees with xla"
+
+
+def test_a_conclusive_draw_makes_up_for_a_loose_one():
+    loose, tight = Outcome("inconclusive", "loose", draw="huge values", constrained=0.0), Outcome("match", constrained=1)
+    assert (combined([loose, tight]).verdict, combined([loose, tight]).constrained) == ("match", 1)
+    assert combined([loose, Outcome("unsupported", "no")]).verdict == "inconclusive"
+    assert combined([loose, tight, Outcome("mismatch", "lost")]).verdict == "mismatch"

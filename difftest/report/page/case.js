@@ -11,7 +11,7 @@ function rerunCommand({ options, traces }, each, { program, whole }) {
 
 function verdictTable(results) {
   const rows = results.flatMap((r) => {
-    const marks = [r.known && `known as ${r.known}`, r.flaky && "flaky", r.cached && "cached"].filter(Boolean).join(", ");
+    const marks = [r.known && `known as ${r.known}`, r.flaky && "flaky", r.cached && "cached", (r.constrained ?? 1) < 1 && `${Math.floor(100 * r.constrained)}% constrained`].filter(Boolean).join(", ");
     const reason = [r.reason, r.backend === "eager" && r.weak && `The case is weak: ${r.weak}.`].filter(Boolean).join(" ");
     const figures = [r.max_abs, r.max_rel, r.max_ulp, r.ref_max_ulp].map((value) => h("td.number", {}, figure(value)));
     const row = h(reason ? "tr.joined" : "tr", {}, h("th", { scope: "row" }, r.backend), h("td", {}, r.values), h("td", {}, badge(r.verdict), " ", h("span.small.faint", {}, marks)), figures);
