@@ -77,6 +77,8 @@ FAULTS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "scores transposed": ("scores", lambda x: x.mT),
     "mask off by one": ("mask", lambda x: x.triu(2)),
     "gradient scaled by 1.1": ("activation", lambda x: _WrongGradient.apply(x, lambda g: g * 1.1)),
+    "gradient leaks 3% sideways": ("output", lambda x: _WrongGradient.apply(x, lambda g: g + 0.03 * g.roll(1, -1))),
+    "output leaks 1.5% sideways": ("output", lambda x: x + 0.015 * x.roll(1, -1)),
     "gradient's tail zeroed": ("branch", lambda x: _WrongGradient.apply(x, _without_tail)),
     "residual's gradient dropped": ("residual", lambda x: _WrongGradient.apply(x, torch.zeros_like)),
 }
@@ -92,7 +94,9 @@ def _mlp(x: Tensor, weights: Sequence[Tensor], at: At) -> Tensor:
 def _conv(x: Tensor, weights: Sequence[Tensor], at: At) -> Tensor:
     weight, bias = weights
     hidden = at("activation", at("norm", functional.batch_norm(x, None, None, training=True)).relu())
-    return at("residual", x) + at("branch", functional.conv2d(hidden, at("weight", weight), at("bias", bias), padding=1))
+    return at("residual", x) + at(
+        "branch", functional.conv2d(hidden, at("weight", weight), at("bias", bias), padding=1)
+    )
 
 
 def _transformer(x: Tensor, weights: Sequence[Tensor], at: At) -> Tensor:
@@ -166,7 +170,9 @@ class Network:
             inner, outer = torch.autograd.grad(last, [before, inputs[0]], self.tensors[-1].double())
             return [after, last, inner, outer]
 
-        changes = [float(((new - old).norm() / old.norm()).detach()) for new, old in zip(run(fault), run(None), strict=True)]
+        changes = [
+            float(((new - old).norm() / old.norm()).detach()) for new, old in zip(run(fault), run(None), strict=True)
+        ]
         return max(changes[::2]), max(changes[1::2])
 
     def verdict(self, seen: Observation) -> Entry:
@@ -230,7 +236,9 @@ def summary(entries: Sequence[Entry]) -> Iterator[str]:
         if dtype != "f32" and (chosen := [e for e in own if e.get("final", 0) >= 0.25]):
             yield row(f"{dtype}, faults of 25% in the result", chosen, lambda v: v in PASSED, "passed")
         for name in dict.fromkeys(entry["backend"] for entry in own if "backend" in entry):
-            if chosen := [e for e in own if e.get("backend") == name and e["verdict"] not in ("skipped", "unsupported")]:
+            if chosen := [
+                e for e in own if e.get("backend") == name and e["verdict"] not in ("skipped", "unsupported")
+            ]:
                 yield row(f"{dtype}, {name}", chosen, lambda v: v in COMPARED, "conclusive")
 
 

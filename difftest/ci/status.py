@@ -23,7 +23,7 @@ def failures(run: StoredRun) -> dict[tuple[str, str], str]:
 
 
 def compared_nothing(run: StoredRun) -> str | None:
-    """The complaint, if the run says nothing about some backend that was asked for. Eager counts only if it is alone."""
+    """The complaint, if the run says nothing about a backend that was asked for. Eager counts only when alone."""
     compared = {result.backend for result in run.results if result.verdict in COMPARED}
     asked = [name for name in run.backends if name != EAGER] or [EAGER]
     complaints = []

@@ -23,7 +23,12 @@ from difftest.store.changes import Comparison
 _SECONDS_BETWEEN_LINES = 15
 _MOST_OF_A_KIND = 20
 _MOST_INCONCLUSIVE = 5
-_LEFT_OUT = {"overhead": "call overhead alone", "view": "views", "wrong": "wrong results", "inconclusive": "inconclusive results"}
+_LEFT_OUT = {
+    "overhead": "call overhead alone",
+    "view": "views",
+    "wrong": "wrong results",
+    "inconclusive": "inconclusive results",
+}
 
 
 class Display:

@@ -64,7 +64,9 @@ def _lines(run: StoredRun) -> Iterator[str]:
         yield from _table(["backend", "case", "why"], rows)
     if loose := [result for result in worst_results(run.results).values() if result.verdict == "inconclusive"]:
         yield "### Inconclusive\n"
-        rows = [[_code(text) for text in (r.backend, f"{run.cases[r.case].title} {r.case}", str(r.reason))] for r in loose]
+        rows = [
+            [_code(text) for text in (r.backend, f"{run.cases[r.case].title} {r.case}", str(r.reason))] for r in loose
+        ]
         yield from _table(["backend", "case", "why"], rows)
     if (comparison := run.comparison) is not None:
         yield f"### Against the baseline\n\n{wording.headline(comparison)}.\n"

@@ -38,7 +38,7 @@ def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 def combined(outcomes: Sequence[Outcome]) -> Outcome:
-    """The worst of a profile's draws, with a reason that names the draw. One that is conclusive makes up for the rest."""
+    """The worst of a profile's draws, with a reason that names the draw. A pass outweighs an inconclusive one."""
     passed = [outcome for outcome in outcomes if outcome.verdict in PASSED]
     worst = worst_of([outcome for outcome in outcomes if not (passed and outcome.verdict == "inconclusive")])
     worst.constrained = _largest([o.constrained for o in outcomes]) if worst.verdict in JUDGED else None

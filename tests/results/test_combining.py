@@ -37,7 +37,10 @@ def test_eager_is_called_wrong_when_the_compilers_side_with_the_reference():
 
 
 def test_a_conclusive_draw_makes_up_for_a_loose_one():
-    loose, tight = Outcome("inconclusive", "loose", draw="huge values", constrained=0.0), Outcome("match", constrained=1)
+    loose, tight = (
+        Outcome("inconclusive", "loose", draw="huge values", constrained=0.0),
+        Outcome("match", constrained=1),
+    )
     assert (combined([loose, tight]).verdict, combined([loose, tight]).constrained) == ("match", 1)
     assert combined([loose, Outcome("unsupported", "no")]).verdict == "inconclusive"
     assert combined([loose, tight, Outcome("mismatch", "lost")]).verdict == "mismatch"

@@ -43,4 +43,6 @@ def test_a_kernel_must_leave_its_input_in_place(tmp_path, change):
 @pytest.mark.parametrize("adapter", [Xla, OnnxRuntime, Kernels])
 def test_a_program_may_reshape_its_input(tmp_path, adapter):
     backend = kernels(tmp_path, "pass") if adapter is Kernels else adapter(Target())
-    assert check(backend, SINE + "aten.unsqueeze_.default(x, 0)\nz = aten.add.Tensor(x, y)\nreturn z").verdict == "match"
+    assert (
+        check(backend, SINE + "aten.unsqueeze_.default(x, 0)\nz = aten.add.Tensor(x, y)\nreturn z").verdict == "match"
+    )

@@ -19,6 +19,8 @@ _SUMMED_SCALE = {torch.float16: 2**-8, torch.bfloat16: 2**-6, torch.float32: 2**
 # TF32 rounds each operand on its own, so narrow arithmetic explains no uniform scale of an f32 result.
 _NARROW_SCALE = {torch.float32: 0.0}
 _GROSS = 1 / 8
+# TF32 rounds 2^13 times as coarsely as f32, but once where the measured spread counts several roundings.
+_TF32_SPREAD = 2**11
 
 
 def is_no_rounding(pair: Pair, has_sums: bool) -> bool:
@@ -43,6 +45,15 @@ def _is_gross(pair: Pair) -> bool:
         return False
     error, size = _root_mean_squares(pair.got, pair.expected)
     return error > _GROSS * size > _GROSS * pair.expected.spread
+
+
+def needs_flips(sound: Pair) -> bool:
+    """Whether TF32 explains errors this large only by flipping steps, which a right forward pass rules out."""
+    spread = sound.expected.spread
+    if spread is None or sound.expected.dtype != torch.float32:
+        return False
+    excesses = ((block.error - block.allowance).clamp_(min=0) for block in blocks(sound.got, sound.expected))
+    return sum(float(excess.square().sum()) for excess in excesses) > sound.got.numel() * (_TF32_SPREAD * spread) ** 2
 
 
 def _exceeds_spread(got: Tensor, expected: Expected) -> bool:

@@ -107,12 +107,12 @@ def _held(value: Tensor, bound: Tensor, dtype: torch.dtype, reference: Reference
     if held.all():
         return held, True
     held |= bound == 0
-    if is_inexact(dtype) and (rest := _rightly_zero(size, bound, dtype, reference)) is not None:
-        return held | rest, bool((held | rest).double().mean() >= _ENOUGH)
     counts = torch.ones_like(held)
     if any(call.op in traits.UNINITIALISED for call in reference.program.calls):
         counts = (bound < OPEN) | (size != 0)  # the reference has zeros for new memory, which has no wrong contents
     telling = size != 0
+    if is_inexact(dtype) and (rest := _rightly_zero(size, bound, dtype, reference)) is not None:
+        held, telling = held | rest, torch.zeros_like(telling)
     is_enough = all(int((held & among).sum()) >= _ENOUGH * int(among.sum()) for among in (counts, telling))
     return held, is_enough and (not telling.any() or bool((held & telling & ~(size <= bound)).any()))
 

@@ -65,7 +65,8 @@ def input_problems(seen: Observation, reference: Reference, eager: Observation |
         label, right = reference.label(subject), eager.inputs[n] if relabels and eager else before
         if _placing(after) not in (_placing(before), _placing(right)):
             actual, wanted = (
-                f"the shape {list(t.shape)}, strides {t.stride()} and offset {t.storage_offset()}" for t in (after, right)
+                f"the shape {list(t.shape)}, strides {t.stride()} and offset {t.storage_offset()}"
+                for t in (after, right)
             )
             yield Problem("mutation", f"{label} ends with {actual}, not {wanted}", subject)
         elif not relabels and _has_left_its_storage(after, before):

@@ -16,7 +16,14 @@ from difftest.oracle.judge.diagnosis import Diagnosis, diagnose
 from difftest.oracle.judge.elements import blocks, divergence, passes, same_bits
 from difftest.oracle.judge.error_profile import error_profile
 from difftest.oracle.judge.pairs import Pair, pairs
-from difftest.oracle.judge.patterns import is_bfloat, is_blank, is_no_rounding, is_widespread, looks_rounded
+from difftest.oracle.judge.patterns import (
+    is_bfloat,
+    is_blank,
+    is_no_rounding,
+    is_widespread,
+    looks_rounded,
+    needs_flips,
+)
 from difftest.oracle.reference import again
 from difftest.oracle.rules.positions import sample_problem
 from difftest.oracle.scans import any_of
@@ -126,6 +133,9 @@ def _explained(figures: Outcome, seen: Observation, reference: Reference, sound:
     if not left:
         flushes = not is_f16 and not failing(under(Arithmetic.FLUSHING), wrong)
         return _described(figures, "imprecise", sound, (Arithmetic.FLUSHING if flushes else Arithmetic.CARELESS))
+    only_gradients = all(sound[n].subject["role"] == "gradient" for n in wrong)
+    if only_gradients and (large := [sound[n] for n in left if needs_flips(sound[n])]):
+        return _described(figures, "mismatch", large)
     narrow = under(cause)
     if unexplained := failing(narrow, left):
         # If narrow arithmetic explains nearly all of the errors, the rest are the ones to look at.

@@ -34,6 +34,8 @@ _SIGMAS = 6.5
 # With errors this many times too large, once in each direction, a probe flips the steps that a backend might.
 _GAIN = 6.0
 _JUMP_MARGIN = 2.0
+# Between these units a flip is rare, and must not pass for spread. The runs' errors are made too faint to cause one.
+_FINE, _COARSE, _FAINT = 2**-40, 2**-20, 2**-10
 # The floor makes up for few runs, but not in 16 bits. More probes follow the first few if those flipped anything.
 _RUNS, _COARSE_RUNS, _FIRST_PROBES, _PROBES = 8, 16, 4, 8
 
@@ -65,9 +67,13 @@ def loosened(known: Reference, device: torch.device, arithmetic: Arithmetic) -> 
     dtypes = [expected.dtype for expected in known.outputs]
     loose = None if known.is_measured else _LOOSE_IF_IMPRECISE
     found = _reference(known.program, known.inputs, device, dtypes, arithmetic, loose)
-    for new, old in zip(found.tensors, known.tensors, strict=True) if found.is_measured else ():
-        if new.bound is not None and old.bound is not None:
-            new.bound = torch.maximum(new.bound, old.bound.to(new.bound.device))
+    for new, old in zip(found.tensors, known.tensors, strict=True):
+        bound = None if old.bound is None else old.bound.to(device)
+        if old.spread is not None and new.spread is None:
+            # The runs failed under this arithmetic, and the analysis alone would admit anything.
+            new.bound, new.rule, new.spread = bound, old.rule, old.spread
+        elif new.spread is not None and new.bound is not None and bound is not None:
+            new.bound = torch.maximum(new.bound, bound)
     return found
 
 
@@ -91,7 +97,7 @@ def _reference(
     choices = _choices(program)
     try:
         runs = NoisyRuns(program, inputs, device, arithmetic, [source for _, source in choices.values()])
-        measures = _measures(runs)
+        measures = _measures(runs, arithmetic)
     except (Unmeasurable, RuntimeError, IndexError):  # such as an index that an error has put out of range
         return analysed or compute.reference(program, inputs, device, dtypes, arithmetic)
     if analysed is None and (alone := _without_analysis(runs, measures, inputs, dtypes)) is not None:
@@ -156,7 +162,7 @@ def _deviations(run: list[Tensor], exact: list[Tensor]) -> list[Tensor]:
     return [new - old if is_inexact(old.dtype) else (new != old).double() for new, old in pairs]
 
 
-def _measures(runs: NoisyRuns) -> list[_Measure | None]:
+def _measures(runs: NoisyRuns, arithmetic: Arithmetic) -> list[_Measure | None]:
     """For each tensor of a run. None for an input that nothing writes to."""
     first = len(runs.exact) - len(runs.watched) - len(runs.program.inputs)
     is_input = range(first, first + len(runs.program.inputs))
@@ -169,11 +175,12 @@ def _measures(runs: NoisyRuns) -> list[_Measure | None]:
         run = runs.noisy(seed, gain)
         return _deviations([run[n] for n in wanted], exact)
 
-    squares, jumps = ([torch.zeros_like(t, dtype=torch.float64) for t in exact] for _ in range(2))
+    squares, jumps, reaches = ([torch.zeros_like(t, dtype=torch.float64) for t in exact] for _ in range(3))
     stepped = [n for n, tensor in enumerate(exact) if runs.may_jump(tensor) and tensor.numel()]
-    count, has_flipped = _COARSE_RUNS if runs.coarsest > 2**-20 else _RUNS, False
+    count, has_flipped = _COARSE_RUNS if runs.coarsest > _COARSE else _RUNS, False
+    faint = _FAINT if stepped and arithmetic is Arithmetic.SOUND and _FINE < runs.coarsest < _COARSE else 1.0
     for seed in range(count):
-        plain = deviations(seed, 1.0)
+        plain = [deviation / faint for deviation in deviations(seed, faint)]
         for total, deviation in zip(squares, plain, strict=True):
             total += deviation.abs().square_()
         for gain in (_GAIN, -_GAIN) if stepped and seed < (_PROBES if has_flipped else _FIRST_PROBES) else ():
@@ -181,8 +188,14 @@ def _measures(runs: NoisyRuns) -> list[_Measure | None]:
             for n in stepped:
                 # What is smooth grows with the gain. The plain run may have jumped too.
                 jump = torch.minimum(probe[n].abs(), (probe[n] - gain * plain[n]).abs())
-                jumps[n] = torch.maximum(jumps[n], jump)
+                jumps[n], reaches[n] = torch.maximum(jumps[n], jump), torch.maximum(reaches[n], probe[n].abs())
                 has_flipped = has_flipped or bool(jump.nan_to_num(0.0).max() > plain[n].abs().nan_to_num(0.0).max())
+    for n in stepped if faint != 1 else ():
+        # A step that lies on its very edge flips however faint the errors are. That is a jump too.
+        seen = squares[n].sqrt() * faint
+        on_edge = 16 * seen > reaches[n]
+        jumps[n] = torch.where(on_edge, torch.maximum(reaches[n], seen / math.sqrt(count)), jumps[n])
+        squares[n].masked_fill_(on_edge, 0.0)
     found: list[_Measure | None] = [None] * len(runs.exact)
     for n, position in enumerate(wanted):
         found[position] = _measure(runs, exact[n], squares[n] / count, jumps[n], masks[position])
@@ -213,7 +226,7 @@ def _pooled(variance: Tensor, may_jump: bool) -> Tensor:
         others = [other for other in range(variance.dim()) if other != dim]
         fitted = fitted * (variance.mean(others, keepdim=True) / mean)
     # One flipped row must not widen the others.
-    usual = variance[variance > 0].median() if may_jump else mean
+    usual = variance.flatten().kthvalue(math.ceil(0.75 * variance.numel())).values if may_jump else mean
     return (torch.maximum(variance, fitted) if variance.dim() > 1 else variance).clamp(min=usual)
 
 

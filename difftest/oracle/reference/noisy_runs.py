@@ -165,7 +165,7 @@ class NoisyRuns:
         return _adapted(plan, op, args, kwargs)[0] if plan is not None and plan.is_adapted else op(*args, **kwargs)
 
     def noisy(self, seed: int, gain: float = 1.0) -> list[Tensor]:
-        """A run whose errors are `gain` times their size. Any other gain than 1 also breaks ties and makes them."""
+        """A run whose errors are `gain` times their size. One that enlarges them also breaks ties and makes them."""
         random = torch.Generator().manual_seed(seed)
         pool = torch.rand(self._longest + _POOL_SLACK, generator=random, dtype=torch.float64).mul_(2).sub_(1)
         pool = pool.to(self._device)
@@ -189,13 +189,15 @@ class NoisyRuns:
             def read(tensor: Tensor) -> Tensor:
                 if any(tensor is target for target in targets):
                     return tensor
-                tensor = tensor.masked_fill(tensor.abs() < below, 0) if below else tensor
+                tensor = tensor * (tensor.abs() >= below) if below else tensor
                 return tensor * uniform(tensor).mul(gain * plan.inner).add_(1) if plan.inner else tensor
 
             if plan.inner or (below and not moves(op)):
                 args, kwargs = with_operands(read, args, kwargs)
             if op in CHOOSES:
-                result = self._choice(index, op, args, kwargs, uniform(args[0]) * (gain != 1) * math.copysign(1, gain))
+                result = self._choice(
+                    index, op, args, kwargs, uniform(args[0]) * (abs(gain) > 1) * math.copysign(1, gain)
+                )
             else:
                 result = self.called(index, op, args, kwargs)
             if gain < 0 and op in _EQUALITIES and plan.unit:
@@ -296,7 +298,8 @@ class NoisyRuns:
         for position, tensor in floats.items():
             size = self._error_size(op, call, operands, tensor, working)
             drift = (alternatives[0] - tensor).nan_to_num_(0.0, 0.0, 0.0) if alternatives else None
-            if size is not None:
+            if size is not None or drift is not None:
+                size = torch.zeros_like(tensor, dtype=torch.float64) if size is None else size
                 bits = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(torch.int64)
                 plan.errors[position] = _Error(size, bits ^ (bits >> 29), drift)
 
@@ -309,8 +312,10 @@ class NoisyRuns:
         if op in traits.UNINITIALISED or not (working or numbers or converts):
             return None
         stored, size = torch.finfo(dtype), result.abs().nan_to_num_(0.0, 0.0)
-        if op in traits.CASTS and torch.can_cast(dtype, source := self.dtype(operands[-1])) and (
-            torch.promote_types(source, dtype) == dtype
+        if (
+            op in traits.CASTS
+            and torch.can_cast(dtype, source := self.dtype(operands[-1]))
+            and (torch.promote_types(source, dtype) == dtype)
         ):
             return None
         rounded = result.to(dtype) != result
