@@ -255,7 +255,8 @@ def _tightened(expected: Expected, measure: _Measure | None, loose: float | None
     # The two values differ where the analysis takes an operator's from its formula.
     apart = (measure.exact - expected.value).abs() if is_inexact(expected.dtype) else measure.exact != expected.value
     allowance = (measure.allowance + apart).nan_to_num(OPEN, OPEN)
-    return replace(expected, bound=torch.minimum(expected.bound.double(), allowance), spread=measure.spread)
+    bound = torch.minimum(expected.bound.double(), allowance)
+    return Expected(expected.value, bound, expected.dtype, expected.rule, measure.spread)
 
 
 def _with_ties(expected: Expected, call: Call, source: _Measure | None) -> Expected:

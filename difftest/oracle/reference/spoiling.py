@@ -15,7 +15,6 @@ from difftest.aten.interpret import written_tensors
 from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.bounds import elementwise, overwrites
-from difftest.oracle.ledger import OPEN
 from difftest.oracle.reference.compute import reference
 from difftest.oracle.reference.noisy_runs import NoisyRuns, Unmeasurable, address, made_by, moves, operands_of
 from difftest.oracle.rules.latitude import is_unconstrained
@@ -30,6 +29,8 @@ _CARRIES_NAN = Trait(
 )
 # They write to part of a tensor, or all of it, without reading what was there.
 _REPLACES = Trait("copy fill zero where masked_fill")
+# The sign of a computed zero need not be the reference's.
+_READS_SIGNS = Trait("signbit copysign atan2 angle")
 
 
 def spoilt(runs: NoisyRuns) -> list[Tensor]:
@@ -63,6 +64,7 @@ class _Marks:
         marked = [(tensor, mark) for tensor, mark in zip(operands, marks, strict=True) if mark.any()]
         had_infinity = takes_masks and any(tensor.isinf().any() for tensor in operands)
         is_open = is_unconstrained(op, arguments) or self._is_undefined(index, op, args, kwargs)
+        is_open |= op in _READS_SIGNS and not all(tensor.all() for tensor in operands)
         result = self._runs.called(index, op, args, kwargs)
         if (marked or is_open) and isinstance(result, int | float):
             raise Unmeasurable("a number that is read from a tensor depends on more than rounding")
@@ -86,10 +88,11 @@ class _Marks:
         return result
 
     def _is_undefined(self, index: int, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether the analysis of this call alone leaves something open: an integer, or a place with two writes."""
+        """Whether the analysis of this call alone is unsure of an integer, or of a place with two writes."""
         operands, declared = operands_of(args, kwargs), self._runs.declared(index)
         is_whole = declared is not None and not is_inexact(declared) and declared != torch.bool
-        if not operands or not (overwrites.RULES.get(op) or (is_whole and (op in traits.CASTS or not moves(op)))):
+        may_clash = overwrites.RULES.get(op) and not bind(op, args, kwargs).get("accumulate")
+        if not operands or not (may_clash or (is_whole and (op in traits.CASTS or not moves(op)))):
             return False
         call: Call = self._runs.program.calls[index]
         given = zip(call.leaves, flatten([args, list(kwargs.values())]), strict=False)
@@ -100,4 +103,4 @@ class _Marks:
         alone = Program(tuple(zip(inputs, map(spec_of, tensors), strict=True)), (call,), call.names)
         found = reference(alone, tensors, operands[0].device)
         bounds = [expected.bound for expected in (*found.outputs, *found.written.values())]
-        return any(bound is not None and (bound == OPEN).any() for bound in bounds)
+        return any(bound is not None and bound.any() for bound in bounds)
