@@ -37,10 +37,17 @@ def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
     )
 
 
+def _as_passed(outcome: Outcome) -> Outcome:
+    if (own := outcome.imprecision) is None:
+        return replace(outcome, verdict="match", reason=None, subject=None, draw=None, call=None)
+    found = replace(outcome, verdict="imprecise", reason=own.reason, kind=own.kind, subject=own.subject)
+    return replace(found, worst=own.worst, spread=own.spread)
+
+
 def combined(outcomes: Sequence[Outcome]) -> Outcome:
     """The worst of a profile's draws, with a reason that names the draw. A pass outweighs an inconclusive one."""
-    passed = [outcome for outcome in outcomes if outcome.verdict in PASSED]
-    worst = worst_of([outcome for outcome in outcomes if not (passed and outcome.verdict == "inconclusive")])
+    has_passed = any(outcome.verdict in PASSED for outcome in outcomes)
+    worst = worst_of([_as_passed(o) if has_passed and o.verdict == "inconclusive" else o for o in outcomes])
     worst.constrained = _largest([o.constrained for o in outcomes]) if worst.verdict in JUDGED else None
     worst.draw = None if worst.draw == "ordinary" else worst.draw
     if worst.draw:

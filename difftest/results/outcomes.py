@@ -22,6 +22,8 @@ class Outcome(Result):
     recurred: bool = False
     """It is a crash that a new process had too."""
     weaknesses: frozenset[str] = frozenset()
+    imprecision: "Outcome | None" = None
+    """What an inconclusive outcome would have been, if not a match."""
 
     def result(self) -> Result:
         return Result(*(getattr(self, name) for name in _STORED))

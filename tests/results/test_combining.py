@@ -44,3 +44,8 @@ def test_a_conclusive_draw_makes_up_for_a_loose_one():
     assert (combined([loose, tight]).verdict, combined([loose, tight]).constrained) == ("match", 1)
     assert combined([loose, Outcome("unsupported", "no")]).verdict == "inconclusive"
     assert combined([loose, tight, Outcome("mismatch", "lost")]).verdict == "mismatch"
+    loose.imprecision = Outcome("imprecise", "narrow")
+    assert (combined([loose, tight]).verdict, combined([loose, tight]).reason) == (
+        "imprecise",
+        "with huge values, narrow",
+    )

@@ -62,9 +62,10 @@ def qualified(outcome: Outcome, reference: Reference) -> Outcome:
         f"{reference.label(found.loosest)} could be grossly wrong and still pass: "
         f"{found.its_share:.0%} of its elements are constrained"
     )
-    reason += f"; also imprecise: {outcome.reason}" if outcome.verdict == "imprecise" else ""
+    imprecision = outcome if outcome.verdict == "imprecise" else None
+    reason += f"; also imprecise: {outcome.reason}" if imprecision else ""
     figures = replace(outcome, kind=None, worst=None, spread=None, constrained=found.constrained)
-    return replace(figures, verdict="inconclusive", reason=reason, subject=found.loosest)
+    return replace(figures, verdict="inconclusive", reason=reason, subject=found.loosest, imprecision=imprecision)
 
 
 def power(reference: Reference) -> Power:
