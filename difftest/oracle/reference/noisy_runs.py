@@ -1,8 +1,7 @@
 """A program run in f64 again and again, each time with other random rounding errors."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -20,6 +19,7 @@ from difftest.inputs.tensors import copies, storage_of
 from difftest.oracle.arithmetic import Arithmetic, Precision, precision, widened
 from difftest.oracle.bounds import elementwise
 from difftest.oracle.reference.f64_arguments import Call, as_recorded, first_cast, widen
+from difftest.oracle.reference.f64_run import _f64_by_default
 from difftest.program import Program
 
 CHOOSES = Trait(
@@ -153,7 +153,7 @@ class NoisyRuns:
         wide = copies(self._inputs, self._device, widened) if wide is None else wide
         # A call such as unsqueeze_ changes its operand's shape; these views keep the declared ones.
         views = [tensor.detach() for tensor in wide]
-        with _seeded_f64(self._device):
+        with _f64_by_default(self._device):
             names = execute(self.program, wide, self._device, step)
             leaves = flatten([names[name] for name in self.program.outputs])
             outputs = [torch.as_tensor(leaf, device=self._device) for leaf in leaves if leaf is not None]
@@ -371,15 +371,3 @@ def made_by(result: Any, targets: list[Tensor], args: list[Any], kwargs: dict[st
     """What a call wrote to, then its results that have new memory."""
     old = {address(tensor) for tensor in operands_of(args, kwargs)}
     return [*targets, *(tensor for tensor in tensors_in(result) if address(tensor) not in old)]
-
-
-@contextmanager
-def _seeded_f64(device: torch.device) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(0)
-            yield
-    finally:
-        torch.set_default_dtype(before)
