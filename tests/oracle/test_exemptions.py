@@ -10,7 +10,7 @@ from difftest.aten import TORCH_DTYPES
 from difftest.oracle.exemptions import EXEMPTIONS, table
 from difftest.oracle.expected import Observation
 from difftest.oracle.judge import judge
-from difftest.oracle.reference import compute, reference
+from difftest.oracle.reference import compute
 from difftest.program import format_program, parse_programs
 
 
@@ -28,7 +28,7 @@ def test_counter_test(bench, exemption):
     assert exemption.id in case.reference.exemptions
     assert (case.verdict(right), case.verdict(wrong)) == ("match", "mismatch")
     eager = case.run()
-    strict = reference(case.program, case.inputs, "cpu", [eager.outputs[0].dtype], without=exemption)
+    strict = compute.reference(case.program, case.inputs, "cpu", [eager.outputs[0].dtype], without=exemption)
     assert exemption.id not in strict.exemptions
     assert judge(Observation([right], eager.inputs), strict).verdict != "match"
 

@@ -11,6 +11,7 @@ from difftest.inputs.tensors import chunks
 from difftest.oracle.expected import Distribution, Expected, Positions, Power, Reference
 from difftest.oracle.judge.elements import passes
 from difftest.oracle.ledger import OPEN
+from difftest.oracle.rules.answers import Answers
 from difftest.oracle.rules.positions import sample_problem
 from difftest.oracle.sizes import SAMPLE, sample, typical
 from difftest.results.outcomes import Outcome
@@ -89,6 +90,9 @@ def _constrained(expected: Expected, reference: Reference) -> tuple[float, bool]
         return 0.0, not value.any() or not _passes(zeros, expected)
     if isinstance(rule, Positions):
         value, bound = rule.source, rule.bound
+    if isinstance(expected, Answers) and not (bound is None or expected.escapes is None or expected.radius is None):
+        # An element that may overflow is otherwise held to its radius.
+        bound = torch.where((expected.escapes != 0) & (bound == OPEN), expected.radius, bound)
     if bound is None or not value.numel():
         return 1.0, True
     some, limits = sample(value, bound)
