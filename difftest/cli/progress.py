@@ -11,7 +11,7 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from difftest.cli.terminal import STYLES, console, print_table, printable, say
+from difftest.cli.terminal import STYLES, console, print_table, say
 from difftest.report import wording
 from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
 from difftest.report.summary import by_backend
@@ -19,6 +19,7 @@ from difftest.results import FINDINGS, VERDICTS, CaseRecord, Result
 from difftest.settings import EAGER
 from difftest.store import StoredRun
 from difftest.store.changes import Comparison
+from difftest.text import printable
 
 _SECONDS_BETWEEN_LINES = 15
 _MOST_OF_A_KIND = 20

@@ -1,6 +1,5 @@
 """Output that is rich on a terminal and plain in a pipe. Users' text is never read as markup."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
@@ -9,6 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from difftest.text import printable
 
 STYLES = {
     "match": "green",
@@ -21,7 +22,6 @@ STYLES = {
     "unsupported": "dim",
     "skipped": "dim",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Status(IntEnum):
@@ -31,11 +31,6 @@ class Status(IntEnum):
     INTERNAL = 3
     INTERRUPTED = 130
     BROKEN_PIPE = 141
-
-
-def printable(text: str) -> str:
-    """The text with its control characters spelt out, so that it cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def console() -> Console:

@@ -126,6 +126,8 @@ def _observed(evidence: Evidence, arrays: str) -> str:
         case "moments":
             wide, spread = (f"{it}.double()", "correction=0") if is_torch else (f"{it}.astype(float)", "")
             return f"[{wide}.mean().item(), {wide}.std({spread}).item()]"
+        case "zeros":
+            return f"list(map(str, {it}.flatten()[{evidence.places}].tolist()))"
         case "storage":
             it = f"{it}.as_strided([{max(evidence.places or [0]) + 1}], [1], 0)"
     if evidence.sort_dim is not None:
@@ -139,6 +141,7 @@ _MEANINGS = {
     "strides": "the strides in eager",
     "moments": "the mean and deviation of eager's sample",
     "values": "from the same program in f64, or exact",
+    "zeros": "as text, so that the sign counts",
     "storage": "the memory as it was",
 }
 

@@ -12,7 +12,7 @@ from difftest.inputs.tensors import storage_of
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.expected import Distribution, Expected, Observation, Reference, Statistics, Unordered
 from difftest.oracle.judge import structure
-from difftest.oracle.judge.elements import Block, judged
+from difftest.oracle.judge.elements import Block, block_of
 from difftest.oracle.judge.pairs import pairs
 from difftest.oracle.reference import again
 from difftest.oracle.rules.positions import sample_problem
@@ -24,7 +24,9 @@ Subject = tuple[Literal["inputs", "outputs"], int]
 @dataclass(frozen=True)
 class Evidence:
     subject: Subject
-    aspect: Literal["values", "storage", "moments", "count", "shape", "dtype", "strides", "aliasing", "absence"]
+    aspect: Literal[
+        "values", "zeros", "storage", "moments", "count", "shape", "dtype", "strides", "aliasing", "absence"
+    ]
     expected: Any
     """For values, storage and moments, a flat list of numbers."""
     tolerance: float | list[float] = 0
@@ -96,9 +98,14 @@ def _values(seen: Observation, reference: Reference) -> Iterator[Evidence]:
 
 def _compared(subject: Subject, got: Tensor, expected: Expected) -> Evidence | None:
     bound = None if expected.bound is None else expected.bound.cpu().expand(got.shape).flatten()
-    block: Block = judged((), got.flatten(), expected.value.cpu().flatten(), bound, expected.dtype)
+    whole = block_of((), got, expected)
+    parts = (whole.got, whole.wanted, whole.error, whole.allowance, torch.as_tensor(whole.spacing))
+    block = Block((), *(part.expand(got.shape).flatten() for part in parts))
     if not block.wrong.any():
         return None
+    if not (block.wrong & (block.got != block.wanted)).any():
+        flipped = block.wrong.nonzero().flatten()[:_PLACES].tolist()
+        return Evidence(subject, "zeros", list(map(str, block.wanted[flipped].tolist())), places=flipped)
     # Next to an overflow, or where the result is undefined, the oracle allows what no tolerance can express.
     is_plain = bound is None or bool((bound.isfinite() & (block.wanted.isfinite() | (bound == 0))).all())
     places = None

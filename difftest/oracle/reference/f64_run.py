@@ -51,7 +51,7 @@ _ALWAYS_SHOW = {
 
 
 @contextmanager
-def _f64_by_default(device: torch.device) -> Iterator[None]:
+def f64_by_default(device: torch.device) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -95,7 +95,7 @@ class F64Run:
             self._stored_as[tensor.untyped_storage()] = given.dtype
             self._ledger.set_signed(tensor, True)
         self._input_storages = [tensor.untyped_storage().data_ptr() for tensor in wide]
-        with _f64_by_default(device):
+        with f64_by_default(device):
             names = execute(self._program, wide, device, self._call)
             leaves = flatten([self._numbers.get(name, names[name]) for name in self._program.outputs])
             outputs = [torch.as_tensor(leaf, device=device) for leaf in leaves if leaf is not None]

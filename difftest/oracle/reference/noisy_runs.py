@@ -19,7 +19,7 @@ from difftest.inputs.tensors import copies, storage_of
 from difftest.oracle.arithmetic import Arithmetic, Precision, precision, widened
 from difftest.oracle.bounds import elementwise
 from difftest.oracle.reference.f64_arguments import Call, as_recorded, first_cast, widen
-from difftest.oracle.reference.f64_run import _f64_by_default
+from difftest.oracle.reference.f64_run import f64_by_default
 from difftest.program import Program
 
 CHOOSES = Trait(
@@ -153,7 +153,7 @@ class NoisyRuns:
         wide = copies(self._inputs, self._device, widened) if wide is None else wide
         # A call such as unsqueeze_ changes its operand's shape; these views keep the declared ones.
         views = [tensor.detach() for tensor in wide]
-        with _f64_by_default(self._device):
+        with f64_by_default(self._device):
             names = execute(self.program, wide, self._device, step)
             leaves = flatten([names[name] for name in self.program.outputs])
             outputs = [torch.as_tensor(leaf, device=self._device) for leaf in leaves if leaf is not None]
