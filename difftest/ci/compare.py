@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from difftest.ci.speed import Timing, is_slower, margin, stall
 from difftest.errors import UsageError
@@ -20,6 +21,8 @@ _GRAVE = ("mismatch", "crash")
 # The largest error is one element's, and moves with the order of a sum. It must grow by these factors to count.
 _WITH_VERDICT, _WITHOUT_VERDICT = 2, 8
 
+_NEWER = ("code", "environment", "setup")
+
 _Pair = tuple[Result, Result]
 
 
@@ -30,7 +33,7 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
     with_compilers = len(old.backends) > 1 and len(new.backends) > 1
     if not any(result.backend != EAGER or not with_compilers for _, result in pairs):
         raise UsageError(f"{old_name} and {new_name} have no case in common on the same backend and value profile")
-    first, second = old.meta["identity"], new.meta["identity"]
+    first, second = old.identity, new.identity
     other_inputs, other_clock = ([k for k in keys if first.get(k) != second.get(k)] for keys in (_INPUTS, _CLOCK))
 
     flaky = {(result.case, result.backend) for result in (*old.results, *new.results) if result.flaky}
@@ -66,7 +69,7 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
     return Comparison(
         old=old_name,
         new=new_name,
-        differences=differences(first, second),
+        differences=differences(*(_recorded_in(one, other) for one, other in ((first, second), (second, first)))),
         caveats=caveats,
         shared=len(pairs),
         only_old=_cases_by_backend(before, after),
@@ -74,6 +77,11 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
         speed=speeds,
         changes=_distinct(changes),
     )
+
+
+def _recorded_in(identity: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what the other run, of an earlier release, did not record."""
+    return {key: value for key, value in identity.items() if key in other or key not in _NEWER}
 
 
 def _change(

@@ -127,7 +127,7 @@ def print_summary(run: StoredRun) -> None:
         timed = ", with their timings" if any(result.cached and result.time_us for result in run.results) else ""
         say(f"\n{cached:,} of {len(run.results):,} results are from the cache{timed}. --no-cache runs them again.")
     _print_speed(run)
-    say(f"\nCases by their worst verdict over the value profiles ({', '.join(run.meta['identity']['values'])}):")
+    say(f"\nCases by their worst verdict over the value profiles ({', '.join(run.identity['values'])}):")
     print_table(["backend", *shown, "speedup"], rows, numeric=True)
     _print_inconclusive(run)
     for position, issue in enumerate(run.known):

@@ -33,7 +33,7 @@ def _refuse_stale_findings(merged: StoredRun, folder: Path) -> None:
     """Those of an earlier merger would pass for this one's, in the report and in triage."""
     if not (folder / DATABASE_FILE).exists() or not read_findings(folder):
         return
-    if found := conflicts(read_run(folder).meta["identity"], merged.meta["identity"]):
+    if found := conflicts(read_run(folder).identity, merged.identity):
         raise UsageError(
             f"{folder / FOLDER} is from a run that differs in {'; '.join(found)}. Remove it, or give another --out."
         )
@@ -52,13 +52,13 @@ def report(
         raise UsageError(f"{folder} holds a run of its own, whose report would be overwritten: give another --out")
     parts = [read_run(path) for path in runs]
     merged = merge(parts)
-    missing = None if in_place else missing_shards(merged.meta["identity"])
+    missing = None if in_place else missing_shards(merged.identity)
     if not in_place:
         _refuse_stale_findings(merged, folder)
         merged.meta["notes"] = list(dict.fromkeys([*merged.notes, *([missing] if missing else [])]))
         write_copy(merged, folder)
         copy_findings(runs, folder)
-        if "fuzz" in merged.meta["identity"]:
+        if "fuzz" in merged.identity:
             write_programs(merged.cases.values(), folder)
     print_summary(merged)
     say(f"Report: {publish(merged, folder)}")

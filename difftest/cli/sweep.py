@@ -53,7 +53,7 @@ class Sweep:
         }
         records = {case.id: record(case) for case in cases}
         pool.hash_libraries()
-        who = identity(pool.settings, self.specs, pool.hellos, chosen.cases) | dict(more)
+        who = {**identity(pool.settings, self.specs, pool.hellos, chosen.cases), **more}
         who |= {SHARD: str(chosen.shard)} if chosen.shard else {}
         stored = self.store.begin(who, about, records.values(), other_variables(self.specs, pool.hellos))
         self.records, self.done = stored.cases | records, {result.key for result in stored.results}

@@ -79,8 +79,8 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
     work = Triage(folder, read_findings(folder), failures(run))
     if not work.pending:
         return
-    identity = run.meta["identity"]
-    setup: dict[str, str] = identity.get("setup", {})
+    identity = run.identity
+    setup = identity.get("setup", {})
     specs = choose_backends(
         ",".join(dict.fromkeys(failure.result.backend for failure in work.pending)), (), list(setup)
     )

@@ -80,7 +80,7 @@ def write_report(run: StoredRun, folder: Path) -> Path:
     data |= {f"parcel-{number}": parcel for number, parcel in enumerate(payload.parcels(run, found))}
     page = _template("report.html.j2").generate(
         run=run,
-        identity=run.meta["identity"],
+        identity=run.identity,
         comparison=run.comparison,
         problems=list(enumerate(found)),
         totals=totals,

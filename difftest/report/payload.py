@@ -90,7 +90,7 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
             for r in results
         ]
         elements = next((r.elements for r in results if r and r.elements is not None), None)
-        replayed = run.meta["identity"].get("dtype") or "f16"
+        replayed = run.identity.get("dtype") or "f16"
         dtypes = sorted({replayed if dtype == "f16" else dtype for dtype in _DTYPE.findall(case.program)})
         about = [case.id, case.name, case.mode, [ops[op] for op in case.ops], [models[model] for model in case.models]]
         rows.append([*about, dtypes, _summary(case), elements, cells])
@@ -107,7 +107,7 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
 
 def _rerun(run: StoredRun) -> dict[str, list[str]]:
     """The options that decide a result, and those that named the traces."""
-    identity = run.meta["identity"]
+    identity = run.identity
     options = ["--backends", ",".join(run.backends), "--device", identity["device"]]
     for label, settings in identity.get("options", {}).items():
         options += [word for key, value in settings.items() for word in ("--option", f"{label}.{key}={value}")]
@@ -115,7 +115,7 @@ def _rerun(run: StoredRun) -> dict[str, list[str]]:
     modes = sorted({case.mode for case in run.cases.values()})
     options += ["--mode", ",".join(modes)] * (modes != ["eval"])
     for name in ("seed", "dtype", "threads"):
-        options += [f"--{name}", str(identity[name])] if identity.get(name) else []
+        options += [f"--{name}", str(identity.get(name))] if identity.get(name) else []
     options += ["--values", ",".join(identity["values"])] * (len(identity["values"]) == 1)
     options += ["--full-size"] * bool(identity.get("full-size")) + ["--no-timing"] * (not identity.get("timing"))
     try:

@@ -1,9 +1,8 @@
-"""All that decides a run's results. A run is resumed only if none of it has changed."""
+"""What is stored about a run and its cases before they are run."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from difftest.cache.environment import steering, variables
 from difftest.cache.installation import build
@@ -14,6 +13,7 @@ from difftest.results.hello import Hello
 from difftest.runner.user_files import backend_files, setup_files
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case
+from difftest.store.identity import Identity
 
 
 def file_digest(path: str) -> str:
@@ -34,9 +34,8 @@ def other_variables(specs: Sequence[BackendSpec], hellos: Mapping[str, Hello]) -
 
 def identity(
     settings: Settings, specs: Sequence[BackendSpec], hellos: Mapping[str, Hello], cases: Sequence[Case]
-) -> dict[str, Any]:
+) -> Identity:
     selection = hashlib.sha256(" ".join(sorted(case.id for case in cases)).encode()).hexdigest()[:10]
-    setup = {path: file_digest(path) for spec in specs for path in spec.setup}
     return {
         "difftest build": build(),
         "backends": list(hellos),
@@ -44,7 +43,7 @@ def identity(
         "code": {spec.label: _code(spec, hellos[spec.label]) for spec in specs if spec.label in hellos},
         "environment": steering(),
         "options": {spec.label: dict(spec.options) for spec in specs if spec.options},
-        **({"setup": setup} if setup else {}),
+        "setup": {path: file_digest(path) for spec in specs for path in spec.setup},
         "device": hellos[EAGER].device,
         "hardware": hellos[EAGER].hardware,
         "numerics": hellos[EAGER].settings,

@@ -18,6 +18,7 @@ from difftest.results.verdicts import LOST_NODES
 from difftest.store.changes import Comparison
 from difftest.store.compact import Listings, parse_results
 from difftest.store.export import RESULTS_FILE, result_line, write_results
+from difftest.store.identity import Identity
 from difftest.store.locks import locked
 from difftest.store.migrations import from_format_1
 
@@ -50,17 +51,22 @@ class StoredRun:
     """Generated code by case and backend, for results that are not `match`."""
 
     @property
+    def identity(self) -> Identity:
+        identity: Identity = self.meta["identity"]
+        return identity
+
+    @property
     def backends(self) -> list[str]:
-        return list(self.meta["identity"]["backends"])
+        return list(self.identity["backends"])
 
     @property
     def versions(self) -> dict[str, dict[str, str]]:
-        return dict(self.meta["identity"]["versions"])
+        return dict(self.identity["versions"])
 
     @property
     def missing(self) -> int:
         """How many results the run has yet to produce."""
-        return len(self.cases) * len(self.backends) * len(self.meta["identity"]["values"]) - len(self.results)
+        return len(self.cases) * len(self.backends) * len(self.identity["values"]) - len(self.results)
 
     @property
     def fail_on(self) -> Sequence[str] | None:

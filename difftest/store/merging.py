@@ -81,7 +81,7 @@ def _essence(identity: Mapping[str, Any], backends: Iterable[str]) -> dict[str, 
     kept = {key: value for key, value in identity.items() if key not in (*_PARTS, "hardware", "threads", "environment")}
     numerics = {key: value for key, value in identity.get("numerics", {}).items() if key != _INSTRUCTIONS}
     libraries = {key: {name: identity.get(key, {}).get(name) for name in backends} for key in ("versions", "code")}
-    return kept | libraries | {"numerics": numerics}
+    return kept | libraries | {"numerics": numerics, "setup": sorted(identity.get("setup", {}).values())}
 
 
 def _join_shards(identity: dict[str, Any], parts: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -15,6 +15,7 @@ from difftest.aten.interpret import written_tensors
 from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.bounds import elementwise, overwrites
+from difftest.oracle.exemptions import TWO_WRITES
 from difftest.oracle.reference.compute import reference
 from difftest.oracle.reference.noisy_runs import NoisyRuns, Unmeasurable, address, made_by, moves, operands_of
 from difftest.oracle.rules.latitude import is_unconstrained
@@ -103,4 +104,4 @@ class _Marks:
         alone = Program(tuple(zip(inputs, map(spec_of, tensors), strict=True)), (call,), call.names)
         found = reference(alone, tensors, operands[0].device)
         bounds = [expected.bound for expected in (*found.outputs, *found.written.values())]
-        return any(bound is not None and bound.any() for bound in bounds)
+        return TWO_WRITES.id in found.exemptions or any(bound is not None and bound.any() for bound in bounds)
