@@ -46,7 +46,15 @@ def _save(value: Any, path: Path) -> None:
                     starts[storage._cdata] = file.seek(_padded(file.tell()))
                     file.write(_bytes_of(storage))
                 layout = (item.storage_offset(), tuple(item.shape), item.stride())
-                return starts[storage._cdata], storage.nbytes(), item.dtype, layout, item.is_conj(), item.is_neg()
+                return (
+                    storage._cdata,
+                    starts[storage._cdata],
+                    storage.nbytes(),
+                    item.dtype,
+                    layout,
+                    item.is_conj(),
+                    item.is_neg(),
+                )
 
         text = io.BytesIO()
         Pickler(text, pickle.HIGHEST_PROTOCOL).dump(value)
@@ -58,14 +66,15 @@ def load(path: Path) -> Any:
     whole: Any = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=path.stat().st_size)
     data = _bytes_of(whole)
     length = int.from_bytes(data[-_LENGTH_BYTES:].tobytes())
-    storages: dict[tuple[int, int], torch.UntypedStorage] = {}
+    storages: dict[int, torch.UntypedStorage] = {}
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Tensor:
-            start, size, dtype, layout, is_conj, is_neg = key
-            if (start, size) not in storages:
-                storages[start, size] = whole[start : start + size]
-            tensor = torch.empty(0, dtype=dtype).set_(storages[start, size], *layout)
+            # Empty storages can start at the same place, so each has an identity of its own.
+            identity, start, size, dtype, layout, is_conj, is_neg = key
+            if identity not in storages:
+                storages[identity] = whole[start : start + size]
+            tensor = torch.empty(0, dtype=dtype).set_(storages[identity], *layout)
             tensor = tensor.conj() if is_conj else tensor
             return tensor._neg_view() if is_neg else tensor
 

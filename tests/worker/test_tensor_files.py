@@ -1,5 +1,6 @@
 import torch
 
+from difftest.inputs import copies
 from difftest.worker.tensor_files import load, save
 
 
@@ -14,3 +15,8 @@ def test_tensors_keep_their_layout_and_what_they_share(tmp_path):
     addresses = [tensor.untyped_storage().data_ptr() for tensor in got]
     assert addresses[0] == addresses[1] != addresses[2]
     assert got[2].untyped_storage().nbytes() == 96
+
+
+def test_empty_tensors_share_no_storage_once_loaded(tmp_path):
+    save([torch.empty(0, 4, dtype=torch.float16), torch.empty(0, dtype=torch.int64)], tmp_path / "draw")
+    assert [tensor.dtype for tensor in copies(load(tmp_path / "draw"))] == [torch.float16, torch.int64]
