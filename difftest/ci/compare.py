@@ -69,7 +69,7 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
     return Comparison(
         old=old_name,
         new=new_name,
-        differences=differences(*(_recorded_in(one, other) for one, other in ((first, second), (second, first)))),
+        differences=differences(_recorded_in(first, second), _recorded_in(second, first)),
         caveats=caveats,
         shared=len(pairs),
         only_old=_cases_by_backend(before, after),
