@@ -56,6 +56,8 @@ PROGRAMS = {
     "padded": "r = aten.masked_select(T([4], f32), T([4], b8, values=[True, False])); return r",
     "constant": "x = T([2, 3], f32); w = T([3, 2], f32, constant=True); r = aten.mm(x, w); return r",
 }
+# Another backend may break a tie, or reach the zero, in another way.
+LOOSE = ("pooling ties", "norm at 0")
 
 
 def training(text):
@@ -71,7 +73,17 @@ def run_here(script, inputs):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_gradients_are_eagers(xla, name):
     outcome = check(xla, training(PROGRAMS[name]))
-    assert outcome.verdict == "match", outcome.reason
+    assert outcome.verdict == ("inconclusive" if name in LOOSE else "match"), outcome.reason
+
+
+@pytest.mark.parametrize("name", LOOSE)
+def test_gradients_that_the_oracle_leaves_open_are_eagers_too(xla, name):
+    program = prepare(parse_program(training(PROGRAMS[name])), "cpu").program
+    inputs = draw(program)
+    inputs += cotangents(program, inputs, "cpu")
+    compiled = xla.compile(program, inputs)
+    actual = compiled.fetch(compiled.run(compiled.load(inputs)), inputs)
+    torch.testing.assert_close(list(actual), in_eager(program, "cpu").run(inputs))
 
 
 @pytest.mark.parametrize("name", ["pooling ties", "detach", "complex", "write through a view", "padded", "constant"])
