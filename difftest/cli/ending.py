@@ -92,7 +92,8 @@ class Ending:
         if failures(run):
             return Status.FOUND
         if why := compared_nothing(run):
-            raise UsageError(why)
+            complain(why)  # and not raised, since its errors can still be triaged
+            return Status.USAGE
         return Status.OK
 
     def _judge(self, run: StoredRun, folder: Path) -> UsageError | None:

@@ -37,7 +37,9 @@ class Symptom:
     def of(cls, result: Result) -> "Symptom":
         verdict, kind = result.verdict, result.kind
         if verdict == "mismatch":
-            return cls(verdict, kind) if kind in STRUCTURAL else cls(verdict, VALUES, kind)
+            # Almost any wrong backend also loses a zero's sign on some values, so a reduction must not drift to that.
+            is_apart = kind is not None and (kind in STRUCTURAL or kind == "sign of zero")
+            return cls(verdict, str(kind)) if is_apart else cls(verdict, VALUES, kind)
         # Corrupted memory kills a process by one signal now and by another later.
         return cls(verdict, gist(result.message or "") if verdict == "error" else "")
 

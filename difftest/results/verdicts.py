@@ -43,7 +43,15 @@ STRUCTURAL: tuple[Structure, ...] = (
 )
 # What its wrong values look like.
 Pattern: TypeAlias = Literal[
-    "NaN lost", "spurious NaN", "infinity lost", "overflow", "flushed subnormals", "zeroed", "tail", "scale"
+    "NaN lost",
+    "spurious NaN",
+    "infinity lost",
+    "overflow",
+    "flushed subnormals",
+    "zeroed",
+    "tail",
+    "scale",
+    "sign of zero",
 ]
 # The arithmetic that explains an imprecise result.
 Explanation: TypeAlias = Literal[

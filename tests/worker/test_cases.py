@@ -7,6 +7,7 @@ from lab import check
 from difftest.backend import Executable, Target, execute, in_eager, with_backward
 from difftest.inputs import Draw, NotRunnable, draw_calls, prepare
 from difftest.program import parse_program
+from difftest.results.symptoms import Symptom
 from difftest_backends.eager import Eager
 from difftest_backends.torch_compile import TorchCompile
 
@@ -165,3 +166,10 @@ def test_a_dynamic_backend_gets_three_valid_sizes(text):
 def test_a_case_with_no_other_size_says_so():
     prepared = prepare(parse_program("x = T([], f32)\nr = aten.neg.default(x)\nreturn r"), "cpu").resized
     assert not prepared.program.later and "called at only 1 size" in prepared.ran_as()
+
+
+def test_a_wrong_sign_of_zero_is_another_failure_than_a_wrong_value():
+    text = "x = T([2], f32, values=[0.0, 1.0])\nr = aten.neg.default(x)\nreturn r"
+    sign, value = (check(with_results(lambda r, step=step: [r + step]), text) for step in (0, 1))
+    assert (sign.verdict, sign.kind, value.verdict) == ("mismatch", "sign of zero", "mismatch")
+    assert not Symptom.of(sign).resembles(Symptom.of(value))

@@ -51,6 +51,7 @@ def _symptoms(block: Block, dtype: torch.dtype) -> dict[Pattern, Tensor]:
     if not is_inexact(dtype):
         return {"zeroed": got == 0}
     return {
+        "sign of zero": (got == 0) & (wanted == 0),
         "NaN lost": wanted.isnan() & ~got.isnan(),
         "flushed subnormals": (got == 0) & (wanted.abs() < torch.finfo(dtype).tiny),
         "overflow": got.isinf() & wanted.isfinite(),
