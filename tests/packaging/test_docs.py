@@ -11,7 +11,8 @@ def test_the_page_of_bugs_is_what_their_list_gives():
 
 
 def test_the_architecture_page_names_every_package():
-    named = re.findall(r"(?m)(?:^\| |, )`(\w+)/`", (ROOT / "docs" / "architecture.md").read_text())
+    rows = re.findall(r"(?m)^\| (`\w+/`(?:, `\w+/`)*) \|", (ROOT / "docs" / "architecture.md").read_text())
+    named = re.findall(r"\w+", " ".join(rows))
     assert set(named) == {path.parent.name for path in ROOT.glob("difftest/*/__init__.py")}
 
 
