@@ -7,7 +7,7 @@ import torch
 
 from difftest.aten import TORCH_DTYPES, execute
 from difftest.backend import Declined, Target, Unsupported, to_graph
-from difftest.backend.failures import is_ours
+from difftest.backend.failures import is_slip
 from difftest.program import parse_program
 from difftest_backends.ort import OnnxRuntime, caches
 from difftest_backends.ort.errors import SessionError, root_cause
@@ -193,7 +193,7 @@ def test_a_slip_in_a_rewrite_is_a_fault_of_ours(monkeypatch):
     monkeypatch.setitem(RULES, op, RULES[aten.silu_backward.default])
     with pytest.raises(TypeError) as raised:
         compiled(parse(AVERAGE_POOL))
-    assert is_ours(raised.value)
+    assert is_slip(raised.value)
 
 
 def test_reading_the_memory_of_a_strided_input_is_declined():

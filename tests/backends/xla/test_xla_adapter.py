@@ -8,7 +8,7 @@ import torch
 
 from difftest.aten import execute
 from difftest.backend import Declined, Target, Unavailable, Unsupported
-from difftest.backend.failures import is_ours
+from difftest.backend.failures import is_slip
 from difftest.inputs import copy_of, draw
 from difftest.inputs.tensors import storage_of
 from difftest.program import parse_program
@@ -177,14 +177,14 @@ def test_a_failing_rule_is_never_xlas_error(xla, monkeypatch, rule, error, messa
     program = parse("x = T([4], i64); r = aten.relu.default(x); return r")
     with pytest.raises(error, match=message) as raised:
         xla.compile(program, draw(program))
-    assert is_ours(raised.value) == (error is not Unsupported)
+    assert is_slip(raised.value) == (error is not Unsupported)
 
 
 def test_a_slip_in_a_decomposition_of_ours_is_a_fault(xla, monkeypatch):
     monkeypatch.setitem(OURS, aten.relu.default, OURS[aten.masked_select.default])
     with pytest.raises(TypeError) as raised:
         xla.compile(parse("x = T([4], f32); r = aten.relu.default(x); return r"), [torch.ones(4)])
-    assert is_ours(raised.value)
+    assert is_slip(raised.value)
 
 
 def test_only_unimplemented_is_unsupported():
