@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from difftest.inputs.gradients import refit_gradients
 from difftest.inputs.resizing import AxisKey, Resizer
 from difftest.program import Call, Program, Ref, Scalar, TensorSpec, format_value
 
@@ -59,7 +60,8 @@ def _resized(program: Program) -> Iterator[Program]:
             return None
         if found is None or list(map(_form, found[0].calls)) != list(map(_form, plain.calls)):
             return None
-        pairs = list(zip(plain.inputs, found[0].inputs, strict=True))
+        # Some backward kernels do not check their gradient's shape.
+        pairs = list(zip(plain.inputs, refit_gradients(found[0]).inputs, strict=True))
         if any(old.constant and old != new for (_, old), (_, new) in pairs):
             return None
         return replace(found[0], inputs=tuple((name, _refilled(new)) for _, (name, new) in pairs))
