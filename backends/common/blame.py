@@ -1,37 +1,83 @@
-"""The experiments that every torch adapter starts with: eager alone, then Dynamo alone."""
+"""Experiments with torch.compile on a program or a model, and those that every torch adapter starts with."""
 
+import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from difftest.backend import Blame, Executable, Lab, Program, in_eager
+from difftest.backend import Blame, Executable, Lab, ModelLab, Program, in_eager
 
 from .dynamo import compiling
+from .models import Conditions, compiled_model
 
-Conditions = Callable[[], AbstractContextManager[Any]]
+Fact = TypeVar("Fact")
 
 
 def operators(program: Program) -> str:
     return ", ".join(dict.fromkeys(call.op for call in program.calls))
 
 
-def fails_compiled(lab: Lab, name: str, device: str, under: Conditions = nullcontext, **settings: Any) -> bool | None:
-    """One experiment with torch.compile."""
+class Trials(Protocol):
+    """One failure, to be compiled again with other settings of torch.compile."""
 
-    def build() -> Executable:
-        with under(), compiling(lab.program, device, **settings) as compiled:
-            compiled(lab.inputs())
+    @property
+    def is_one_graph(self) -> bool: ...
 
-        def run(tensors: Sequence[Tensor]) -> Any:
-            with under():  # a failed guard would compile again
-                return compiled(tensors)
+    def fails(self, name: str, under: Conditions = nullcontext, **settings: Any) -> bool | None: ...
 
-        return Executable(run)
+    def run(self, **settings: Any) -> None:
+        """Make the calls, and judge nothing."""
 
-    return lab.fails(name, build)
+    def recall(self, name: str, find: Callable[[], Fact]) -> Fact | None: ...
+
+
+@dataclass(frozen=True)
+class ProgramTrials:
+    lab: Lab
+    device: str
+
+    @property
+    def is_one_graph(self) -> bool:
+        return self.lab.program.mode == "eval" and not self.lab.program.later
+
+    def fails(self, name: str, under: Conditions = nullcontext, **settings: Any) -> bool | None:
+        def build() -> Executable:
+            with under(), compiling(self.lab.program, self.device, **settings) as compiled:
+                compiled(self.lab.inputs())
+
+            def run(tensors: Sequence[Tensor]) -> Any:
+                with under():  # a failed guard would compile again
+                    return compiled(tensors)
+
+            return Executable(run)
+
+        return self.lab.fails(name, build)
+
+    def run(self, **settings: Any) -> None:
+        with compiling(self.lab.program, self.device, **settings) as run:
+            for arguments in self.lab.calls():
+                run(arguments)
+
+    def recall(self, name: str, find: Callable[[], Fact]) -> Fact | None:
+        return self.lab.recall(name, find)
+
+
+@dataclass(frozen=True)
+class ModelTrials:
+    lab: ModelLab
+    is_one_graph = False
+
+    def fails(self, name: str, under: Conditions = nullcontext, **settings: Any) -> bool | None:
+        return self.lab.fails(name, functools.partial(compiled_model, under=under, **settings))
+
+    def run(self, **settings: Any) -> None:
+        self.lab.run(functools.partial(compiled_model, **settings))
+
+    def recall(self, name: str, find: Callable[[], Fact]) -> Fact | None:
+        return self.lab.recall(name, find)
 
 
 def blame_eager(lab: Lab, device: str) -> Blame | None:
@@ -40,8 +86,8 @@ def blame_eager(lab: Lab, device: str) -> Blame | None:
     return None
 
 
-def fails_in_dynamo(lab: Lab, device: str, dynamic: bool | None) -> bool | None:
-    return fails_compiled(lab, 'backend="eager"', device, backend="eager", dynamic=dynamic)
+def fails_in_dynamo(trials: Trials, dynamic: bool | None) -> bool | None:
+    return trials.fails('backend="eager"', backend="eager", dynamic=dynamic)
 
 
 DYNAMO = Blame("dynamo", 'Dynamo or its fake tensors: eager is right, and backend="eager" fails', "pytorch-compile")

@@ -7,7 +7,7 @@ from difftest.backend import Program, Script, Target, function_source, literal, 
 
 from .dynamo import constant_places, dynamism, freezes
 
-_REQUIRE_DYNAMO = """\
+REQUIRE_DYNAMO = """\
 if "1" in (os.getenv("TORCHDYNAMO_DISABLE"), os.getenv("TORCH_COMPILE_DISABLE")):
     print("torch.compile is switched off in this environment")
     sys.exit(2)"""
@@ -67,6 +67,12 @@ def _with_constants(program: Program) -> str:
     )
 
 
+def torch_settings(target: Target) -> list[str]:
+    """Torch as a worker sets it up."""
+    exact = ["torch.backends.cuda.matmul.allow_tf32 = False", "torch.backends.cudnn.allow_tf32 = False"]
+    return [f"torch.set_num_threads({target.threads})", *exact * (target.device == "cuda")]
+
+
 def torch_script(
     program: Program,
     target: Target,
@@ -76,10 +82,8 @@ def torch_script(
     functions: Sequence[str] = (),
     files: Mapping[str, str | bytes] | None = None,
 ) -> Script:
-    """Torch as a worker sets it up, the program as `f`, and a `run` that gives the inputs to `call`."""
-    lines = ["aten = torch.ops.aten", f"torch.set_num_threads({target.threads})"]
-    if target.device == "cuda":
-        lines += ["torch.backends.cuda.matmul.allow_tf32 = False", "torch.backends.cudnn.allow_tf32 = False"]
+    """The program as `f`, and a `run` that gives the inputs to `call`."""
+    lines = ["aten = torch.ops.aten", *torch_settings(target)]
     parts = [
         "\n".join([*lines, *setup]) + "\n",
         function_source(program, target.device),
@@ -104,7 +108,7 @@ def compiled_script(
     settings += ["fullgraph=True", f"dynamic={dynamism(target, program)}"]
     if options:
         settings.append(f"options={{{', '.join(f'{key!r}: {literal(value)}' for key, value in options.items())}}}")
-    setup = ["torch.compiler.config.force_disable_caches = True", _REQUIRE_DYNAMO, *setup]
+    setup = ["torch.compiler.config.force_disable_caches = True", REQUIRE_DYNAMO, *setup]
     setup += [f"torch._dynamo.config.recompile_limit = {2 * program.times_called}"] * (program.times_called > 4)
     module = [_with_constants(program)] if constant_places(program) else []
     call = f"torch.compile({'model(inputs)' if module else 'f'}, {', '.join(settings)})"

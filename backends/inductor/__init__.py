@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor
 from torch._inductor import config, list_mode_options
 from torch._inductor.utils import run_and_get_code
 
-from difftest.backend import Blame, Executable, Lab, Program, Script, Target, Unavailable
+from difftest.backend import Blame, CompiledModel, Executable, Lab, Mode, Model, ModelLab, Program, Script, Target, Unavailable
 
+from ..common.blame import ModelTrials, ProgramTrials, blame_eager
+from ..common.models import compiled_model, model_dynamism, model_script
+from .audit import AuditorFor, Hooks
 from ..common.dynamo import compiling, dynamism, features, parse_options, require_dynamo
 from ..common.script import compiled_script
 from ..common.versions import torch_versions
@@ -65,6 +69,7 @@ class Inductor:
             applies = config.cpp_cache_precompile_headers and not config.cpp_wrapper
         self._build = Build(quick=applies and "stock" not in target.variants)
         self._surveyed: tuple[Program, str] | None = None
+        self._hooks = Hooks()
 
     def versions(self) -> Mapping[str, str]:
         triton = {"triton": importlib.import_module("triton").__version__} if self._target.device == "cuda" else {}
@@ -89,8 +94,9 @@ class Inductor:
 
     def blame(self, lab: Lab) -> Blame:
         self._build.use()
-        inquiry = Inquiry(lab, self._target.device, dynamism(self._target, lab.program), self._options)
-        blame = inquiry.blame()
+        device = self._target.device
+        inquiry = Inquiry(ProgramTrials(lab, device), dynamism(self._target, lab.program), self._options)
+        blame = blame_eager(lab, device) or inquiry.blame()
         # Writing the code may kill the process, which only a lab survives.
         self._surveyed = lab.program, inquiry.survey().code
         return blame
@@ -98,3 +104,21 @@ class Inductor:
     def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
         code = self._surveyed[1] if self._surveyed and self._surveyed[0] == program else ""
         return compiled_script(program, self._target, self._options, files={"output_code.py": code} if code else {})
+
+    def compile_model(self, model: Model) -> CompiledModel:
+        self._hooks.forget()
+        return compiled_model(model, self._building, dynamic=model_dynamism(self._target), options=self._options)
+
+    def _building(self) -> AbstractContextManager[None]:
+        self._build.use()
+        return nullcontext()
+
+    def auditing(self, auditor_for: AuditorFor) -> AbstractContextManager[None]:
+        return self._hooks.auditing(auditor_for)
+
+    def blame_model(self, lab: ModelLab) -> Blame:
+        self._build.use()
+        return Inquiry(ModelTrials(lab), model_dynamism(self._target), self._options).blame()
+
+    def model_script(self, mode: Mode) -> Script:
+        return model_script(self._target, self._options)

@@ -12,10 +12,9 @@ from typing import Any
 
 from torch._inductor import config
 
-from difftest.backend import Blame, Lab, Stage, turning_point
+from difftest.backend import Blame, Stage, turning_point
 
-from ..common.blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
-from ..common.dynamo import compiling
+from ..common.blame import DYNAMO, Trials, fails_in_dynamo, only_with
 from .interpreter import OutOfBounds, interpreting
 from .switches import Part, Survey, survey, switched
 
@@ -61,12 +60,10 @@ def _without_comments(code: str) -> str:
 
 
 class Inquiry:
-    def __init__(self, lab: Lab, device: str, dynamic: bool | None, options: Mapping[str, Any]) -> None:
-        self._lab, self._device, self._dynamic, self._options = lab, device, dynamic, dict(options)
+    def __init__(self, trials: Trials, dynamic: bool | None, options: Mapping[str, Any]) -> None:
+        self._trials, self._dynamic, self._options = trials, dynamic, dict(options)
 
     def blame(self) -> Blame:
-        if eager := blame_eager(self._lab, self._device):
-            return eager
         blame = self._before_inductor() or self._in_inductor()
         if self._dynamic is not False and self._fails("static shapes", dynamic=False) is False:
             blame = only_with(blame, "dynamic shapes")
@@ -76,21 +73,14 @@ class Inquiry:
 
     def _fails(self, name: str, is_off: Callable[[Part], bool] = lambda _: False, **changes: Any) -> bool | None:
         settings = self._settings() | changes
-        return fails_compiled(self._lab, name, self._device, lambda: switched(is_off), **settings)
+        return self._trials.fails(name, lambda: switched(is_off), **settings)
 
     def survey(self, name: str = "survey", options: Mapping[str, Any] | None = None) -> Survey:
-        lab, settings = self._lab, {"dynamic": self._dynamic, "options": self._options | dict(options or {})}
-
-        def compile_it() -> None:
-            with compiling(lab.program, self._device, **settings) as run:
-                for arguments in lab.calls():
-                    run(arguments)
-
-        is_one_graph = lab.program.mode == "eval" and not lab.program.later
-        return lab.recall(name, lambda: survey(compile_it, is_one_graph)) or Survey()
+        trials, settings = self._trials, {"dynamic": self._dynamic, "options": self._options | dict(options or {})}
+        return trials.recall(name, lambda: survey(lambda: trials.run(**settings), trials.is_one_graph)) or Survey()
 
     def _before_inductor(self) -> Blame | None:
-        dynamo = fails_in_dynamo(self._lab, self._device, self._dynamic)
+        dynamo = fails_in_dynamo(self._trials, self._dynamic)
         if dynamo:
             return DYNAMO
         if self._fails('backend="aot_eager"', backend="aot_eager", options=None):
@@ -100,7 +90,7 @@ class Inquiry:
         return self._decomposition()
 
     def _decomposition(self) -> Blame | None:
-        lab, backend = self._lab, "aot_eager_decomp_partition"
+        backend = "aot_eager_decomp_partition"
 
         @contextmanager
         def decomposing(kept: list[Part] | None) -> Iterator[None]:
@@ -114,7 +104,7 @@ class Inquiry:
 
         def fails(name: str, kept: list[Part] | None) -> bool | None:
             under = functools.partial(decomposing, kept)
-            return fails_compiled(lab, name, self._device, under, backend=backend, dynamic=self._dynamic)
+            return self._trials.fails(name, under, backend=backend, dynamic=self._dynamic)
 
         if not fails(f'backend="{backend}"', None):
             return None
@@ -131,10 +121,8 @@ class Inquiry:
         graph_fails = self._fails("no lowerings", lambda part: part.kind == "lowering")
         if graph_fails and (blame := self._graph_pass(found, lowered=False)):
             return blame
-        loops_fail = fails_compiled(
-            self._lab, "lowered loops, interpreted", self._device, self._interpreting, **self._settings()
-        )
-        if loops_fail is None and found.has_loops and self._lab.recall("bounds", self._leaves_bounds):
+        loops_fail = self._trials.fails("lowered loops, interpreted", self._interpreting, **self._settings())
+        if loops_fail is None and found.has_loops and self._trials.recall("bounds", self._leaves_bounds):
             loops_fail = True
         if not loops_fail and (blame := self._codegen(found, loops_fail is False, graph_fails is False)):
             return blame
@@ -157,9 +145,8 @@ class Inquiry:
 
     def _leaves_bounds(self) -> bool:
         try:
-            with self._interpreting(), compiling(self._lab.program, self._device, **self._settings()) as run:
-                for arguments in self._lab.calls():
-                    run(arguments)
+            with self._interpreting():
+                self._trials.run(**self._settings())
         except Exception as error:
             return isinstance(error, OutOfBounds)
         return False

@@ -7,7 +7,7 @@ iteration space. Whatever has no certain meaning here raises `NotImplementedErro
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -76,41 +76,50 @@ def _evaluate(expression: Any, symbols: dict[Any, Tensor]) -> Tensor:
     return function(*(_evaluate(term, symbols) for term in expression.args))
 
 
-class _Memory:
+def flattened(tensor: Tensor) -> Tensor:
+    """The memory from its first element to its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([span if tensor.numel() else 0], [1])
+
+
+class Memory:
     """Each buffer as a flat tensor, and the values of the symbolic sizes."""
 
-    def __init__(self, graph: GraphLowering, arguments: Sequence[Any]) -> None:
-        self._graph = graph
+    def __init__(self, graph: GraphLowering, arguments: Sequence[Any], keeps: bool = True) -> None:
+        """Unless it `keeps` the arguments, it takes only their sizes."""
+        self.graph = graph
         self.symbols: dict[Any, Tensor] = {}
-        self._flat = {name: self._flatten(tensor) for name, tensor in graph.constants.items()}
-        for name, value in zip(graph.graph_input_names, arguments, strict=True):
+        self._flat: dict[str, Tensor] = {}
+        self.hold(graph.constants if keeps else {})
+        for name, value in zip(graph.graph_input_names, arguments, strict=False):
             node: Any = graph.graph_inputs[name]
-            if isinstance(value, Tensor):
-                self._flat[name] = self._flatten(value)
+            if isinstance(value, Tensor) and name in graph.graph_inputs_original:
+                self.hold({name: value} if keeps else {})
                 layout = graph.graph_inputs_original[name].get_layout()
                 pairs = list(zip([*layout.size, *layout.stride], [*value.shape, *value.stride()], strict=True))
             else:
                 pairs = [(node, value)]
             self.symbols |= {key: torch.tensor([n]) for key, n in pairs if isinstance(key, sympy.Symbol)}
 
-    @staticmethod
-    def _flatten(tensor: Tensor) -> Tensor:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.as_strided([span if tensor.numel() else 0], [1])
+    def hold(self, tensors: Mapping[str, Tensor]) -> None:
+        self._flat |= {name: flattened(tensor) for name, tensor in tensors.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._flat
 
     def integers(self, expressions: Sequence[Any]) -> list[int]:
         return [int(_evaluate(expression, self.symbols)) for expression in expressions]
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._flat:
-            layout = self._graph.get_buffer(name).get_layout()
+            layout = self.graph.get_buffer(name).get_layout()
             if isinstance(layout, ir.MutationLayoutSHOULDREMOVE):
                 flat = self[layout.get_buffer().get_name()]
             elif isinstance(layout, ir.NonOwningLayout):
-                flat = self._flatten(self.view(layout.view))
+                flat = flattened(self.view(layout.view))
             else:
                 size, stride = self.integers(layout.size), self.integers(layout.stride)
-                flat = self._flatten(torch.empty_strided(size, stride, dtype=layout.dtype, device=layout.device))
+                flat = flattened(torch.empty_strided(size, stride, dtype=layout.dtype, device=layout.device))
                 flat.fill_(math.nan if flat.is_floating_point() else 113)  # what is never written must show
             self._flat[name] = flat
         return self._flat[name]
@@ -132,7 +141,7 @@ class _Memory:
 class _Loop:
     """A handler of Inductor's `ops` for one loop nest. Values are on the CPU, wherever the buffers are."""
 
-    def __init__(self, memory: _Memory, outer: list[int], reduced: list[int]) -> None:
+    def __init__(self, memory: Memory, outer: list[int], reduced: list[int]) -> None:
         self._memory, self._symbols = memory, dict(memory.symbols)
         self._outer, self._shape = outer, outer + reduced
         if math.prod(self._shape) > _MOST_ITERATIONS:
@@ -215,22 +224,50 @@ class _Loop:
         return kept(_REDUCTIONS[kind](rows(value), -1))
 
 
+def _run(memory: Memory, step: Any) -> None:
+    if isinstance(step, ir.NopKernel):
+        return
+    if not isinstance(step, ir.ComputedBuffer) or not isinstance(step.data, ir.Pointwise | ir.Reduction):
+        raise NotImplementedError(f"{type(getattr(step, 'data', step)).__name__} is not interpreted")
+    outer, reduced = memory.integers(step.data.get_pointwise_size()), memory.integers(step.get_reduction_size())
+    if 0 not in outer:
+        loop: Any = _Loop(memory, outer, reduced)
+        variables = [loop.variables[: len(outer)], loop.variables[len(outer) :]]
+        with V.set_ops_handler(loop):
+            step.get_store_function()(*variables[: 2 if step.get_reduction_type() else 1])
+
+
 def _call(graph: GraphLowering, arguments: list[Any]) -> list[Any]:
     with V.set_graph_handler(graph):
-        memory = _Memory(graph, arguments)
+        memory = Memory(graph, arguments)
         for step in graph.operations:
-            if isinstance(step, ir.NopKernel):
-                continue
-            if not isinstance(step, ir.ComputedBuffer) or not isinstance(step.data, ir.Pointwise | ir.Reduction):
-                raise NotImplementedError(f"{type(getattr(step, 'data', step)).__name__} is not interpreted")
-            outer, reduced = memory.integers(step.data.get_pointwise_size()), memory.integers(step.get_reduction_size())
-            if 0 in outer:
-                continue
-            loop: Any = _Loop(memory, outer, reduced)
-            variables = [loop.variables[: len(outer)], loop.variables[len(outer) :]]
-            with V.set_ops_handler(loop):
-                step.get_store_function()(*variables[: 2 if step.get_reduction_type() else 1])
+            _run(memory, step)
         return [memory.result(output) for output in graph.graph_outputs]
+
+
+def _make(memory: Memory, name: str) -> None:
+    """Run the loops of a buffer that the memory lacks, and of those that they read."""
+    graph = memory.graph
+    if name in graph.constants:
+        memory.hold({name: graph.constants[name]})
+    if name not in memory:
+        buffer: Any = graph.get_buffer(name)
+        if name in graph.mutated_buffers or not isinstance(buffer, ir.ComputedBuffer):
+            raise NotImplementedError(f"{name} is not known")
+        for source in buffer.get_read_names():
+            _make(memory, source)
+        _run(memory, buffer)
+
+
+def loops_of(memory: Memory, box: ir.IRNode) -> Tensor:
+    """The value of what one node was lowered to."""
+    for name in box.get_read_names():
+        _make(memory, name)
+    shape = memory.integers(box.get_size())
+    loop: Any = _Loop(memory, shape, [])
+    with V.set_ops_handler(loop):
+        value: Tensor = OpsWrapper._unwrap(box.make_loader()(loop.variables))
+    return value.expand(shape or [1]).reshape(shape)
 
 
 @contextmanager

@@ -24,8 +24,9 @@ class InvalidCall(ValueError):
 
 @functools.cache
 def resolve(op: str) -> OpOverload:
-    _, name, overload = op.split(".")
-    packet = getattr(torch.ops.aten, name, None)
+    """Trace text can name only `aten`. A model's recording may hold a user's own operators too."""
+    namespace, name, overload = op.split(".")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
     if not isinstance(packet, OpOverloadPacket):
         known = {entry[6:].split(".")[0] for entry in torch._C._dispatch_get_all_op_names() if entry[:6] == "aten::"}
         hint = "".join(f"; did you mean aten.{close}?" for close in difflib.get_close_matches(name, known, 1))

@@ -49,9 +49,14 @@ def cotangents(program: Program, inputs: Sequence[Tensor], device: str) -> list[
         output = names[name]
         if not isinstance(output, Tensor) or output.layout != torch.strided:
             raise NotRunnable(f"nothing to train: the output {name} is not a dense tensor")
-        random = torch.Generator().manual_seed(position)
-        # Odd eighths are never zero, fit every floating dtype, and are short to write.
-        parts = (2 * torch.randint(-8, 8, (*output.shape, 2), generator=random) + 1) / 8
-        values = torch.view_as_complex(parts) if output.is_complex() else parts[..., 0]
-        found.append(torch.empty(output.shape, dtype=output.dtype).copy_(values))
+        found.append(cotangent(output, position))
     return found
+
+
+def cotangent(output: Tensor, position: int) -> Tensor:
+    """On the CPU."""
+    random = torch.Generator().manual_seed(position)
+    # Odd eighths are never zero, fit every floating dtype, and are short to write.
+    parts = (2 * torch.randint(-8, 8, (*output.shape, 2), generator=random, dtype=torch.int8) + 1).float() / 8
+    values = torch.view_as_complex(parts) if output.is_complex() else parts[..., 0]
+    return torch.empty(output.shape, dtype=output.dtype).copy_(values)

@@ -96,6 +96,8 @@ class Reference:
 
     exemptions: frozenset[str] = frozenset()
     """The ids of those that loosened it."""
+    labels: tuple[str, ...] = ()
+    """What to call each output, where its position would say nothing."""
     power: Power | None = field(default=None, init=False)
     looser: dict[tuple[Arithmetic, str], "Reference"] = field(default_factory=dict, init=False)
     """What has been worked out from it so far. A changed copy starts without."""
@@ -118,7 +120,14 @@ class Reference:
             return Subject(role="output", position=output)
         return Subject(role="gradient", position=self.gradients[output - self.forward])
 
+    def position(self, subject: Subject) -> int:
+        """The inverse of `subject`."""
+        at = subject["position"]
+        return at if subject["role"] == "output" else self.forward + self.gradients.index(at)
+
     def label(self, subject: Subject) -> str:
+        if self.labels and subject["role"] != "input":
+            return self.labels[self.position(subject)]
         if subject["role"] == "output":
             return f"output {subject['position']}"
         name = self.program.inputs[subject["position"]][0]

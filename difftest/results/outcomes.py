@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 
+from difftest.results.blame import Blame
 from difftest.results.records import Result
 from difftest.results.verdicts import INTERNAL
 
@@ -24,6 +25,8 @@ class Outcome(Result):
     weaknesses: frozenset[str] = frozenset()
     imprecision: "Outcome | None" = None
     """What an inconclusive outcome would have been, if not a match."""
+    blame: Blame | None = None
+    """For a model, if checking it has shown whose fault it is."""
 
     def result(self) -> Result:
         return Result(*(getattr(self, name) for name in _STORED))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict
 
 from difftest.program import Mode
+from difftest.results.blame import Stage
 from difftest.results.verdicts import Kind, Phase, Verdict
 
 
@@ -45,11 +46,31 @@ class ErrorProfile(TypedDict):
     worst: list[WrongElement]
 
 
+class Where(TypedDict):
+    """Where a model went wrong. Each is None if it is not known."""
+
+    call: int | None
+    tensor: str | None
+    module: str | None
+    source: str | None
+    stage: Stage | None
+    kernel: str | None
+
+
+class Layer(TypedDict):
+    """The kernels of one module in one pass. Their largest error is in epsilons, and None if it is not finite."""
+
+    module: str | None
+    backward: bool
+    error: float | None
+    verdict: Verdict
+
+
 @dataclass
 class CaseRecord:
     id: str
     program: str
-    """As recorded, in `.prog` notation."""
+    """As recorded, in `.prog` notation. For a model, the text of its file or of its graph."""
     ops: list[str]
     name: str | None = None
     op: str | None = None
@@ -58,6 +79,8 @@ class CaseRecord:
     aliases: list[str] = field(default_factory=list)
     synthetic: bool = False
     mode: Mode = "eval"
+    file: str | None = None
+    """A model's file. It is empty for a graph of `difftest watch` that none was written for, and None for a program."""
 
     @property
     def title(self) -> str:
@@ -130,6 +153,13 @@ class Result(_Slotted):
     transient: bool = False
     exemptions: list[str] | None = None
     constrained: float | None = None
+    where: Where | None = None
+    source_text: str | None = None
+    kernels_judged: int | None = None
+    kernels_unjudged: int | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    layers: list[Layer] | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

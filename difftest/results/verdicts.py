@@ -58,7 +58,8 @@ Explanation: TypeAlias = Literal[
     "flushed subnormals", "a less accurate algorithm", "narrow accumulator or intermediates", "rounded to bf16"
 ]
 # Why difftest lost a result.
-Loss: TypeAlias = Literal["fault of difftest", "lost nodes"]
+Loss: TypeAlias = Literal["fault of difftest", "lost nodes", "bad model"]
 INTERNAL: Final = "fault of difftest"
 LOST_NODES: Final = "lost nodes"
+BAD_MODEL: Final = "bad model"
 Kind: TypeAlias = Structure | Pattern | Explanation | Loss

@@ -13,12 +13,12 @@ from difftest.errors import UsageError
 from difftest.inputs import copies
 from difftest.inputs.scaling import BUDGET
 from difftest.oracle.expected import Observation
+from difftest.oracle.judge.outputs import comparable
 from difftest.program import Program
 from difftest.results.outcomes import Poisoned
 from difftest.results.verdicts import Phase
 from difftest.settings import Settings
 from difftest.worker import numerics
-from difftest.worker.outputs import comparable
 
 
 class BackendRaised(Exception):
@@ -77,6 +77,17 @@ class Harness:
             numerics.change(self._theirs, self._ours)
             torch.set_num_threads(self.settings.threads)
             self.announce("being checked")
+
+    @contextmanager
+    def interlude(self) -> Iterator[None]:
+        """difftest's own work in the middle of the backend's, on neither its clock nor its numeric settings."""
+        self.announce("being checked")
+        numerics.change(theirs := numerics.current(), self._ours)
+        try:
+            yield
+        finally:
+            numerics.change(numerics.current(), theirs)
+            self.announce("running")
 
     def synchronise(self) -> None:
         if self.device == "cuda":

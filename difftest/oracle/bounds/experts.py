@@ -19,15 +19,13 @@ from difftest.oracle.ledger import OPEN
 RULES: Table[Rule] = Table()
 
 
-@FORMULAS("_grouped_mm")
-def _grouped_mm(context: Context, op: OpOverload, a: dict[str, Any]) -> Tensor:
-    """Also gives the reference its values. What lies past the last group is never written."""
+def grouped_product(a: dict[str, Any]) -> Tensor:
+    """`_grouped_mm` in any dtype. What lies past the last group is never written."""
     left, right, offsets = a["self"], a["mat2"], a["offs"]
     if offsets is None:
         return torch.bmm(left, right)
     with _disable_current_modes():
         ends = [0, *offsets.tolist()]
-        is_sure = context.operand_bound(offsets) is None and ends == sorted(ends)
     groups = list(enumerate(slice(*pair) for pair in pairwise(ends)))
     if left.dim() == right.dim():
         result = torch.stack([left[:, part] @ right[part] for _, part in groups])
@@ -39,8 +37,16 @@ def _grouped_mm(context: Context, op: OpOverload, a: dict[str, Any]) -> Tensor:
         result = left.new_empty(left.shape[1], right.shape[-1])
         for group, part in groups:
             result[:, part].copy_(left[group] @ right[:, part])
-    if not is_sure:
-        with _disable_current_modes():
+    return result
+
+
+@FORMULAS("_grouped_mm")
+def _grouped_mm(context: Context, op: OpOverload, a: dict[str, Any]) -> Tensor:
+    """Also gives the reference its values."""
+    result, offsets = grouped_product(a), a["offs"]
+    with _disable_current_modes():
+        ends = [0] if offsets is None else [0, *offsets.tolist()]
+        if ends != sorted(ends) or (offsets is not None and context.operand_bound(offsets) is not None):
             context.ledger.leave_open(UNSURE_INTEGER, result)
     return result
 

@@ -29,7 +29,8 @@ def again(known: Reference, device: torch.device | str, arithmetic: Arithmetic) 
     key = (arithmetic, str(device))
     if key in known.looser:
         return known.looser[key]
-    found = replace(loosened(known, torch.device(device), arithmetic), gradients=known.gradients, absent=known.absent)
+    found = loosened(known, torch.device(device), arithmetic)
+    found = replace(found, gradients=known.gradients, absent=known.absent, labels=known.labels)
     if found.is_measured:  # any other is quick to make again, and may be large
         known.looser[key] = found
     return found

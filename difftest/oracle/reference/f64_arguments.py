@@ -41,12 +41,16 @@ def why_also_right(op: OpOverload, call: Call, dtype_of: DTypeOf) -> Exemption:
     return ROOT_OF_MINUS_INFINITY if op in _POWERS and _is_root_in_f16(bind(op, *call), dtype_of) else ROUNDED_OPERAND
 
 
-def widen(op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None) -> tuple[Call, list[Tensor]]:
-    """The arguments for the reference, and other results that are as right as theirs."""
+def widen(
+    op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None, others: bool = True
+) -> tuple[Call, list[Tensor]]:
+    """The arguments for the reference and, if wanted, other results that are as right as theirs."""
     call = tree_map(lambda value: widened(value) if isinstance(value, torch.dtype) else value, call)
     arguments = bind(op, *call)
     if (pin := _pinned.get(op)) and (pinned := pin(arguments, dtype_of)):
         call = list((arguments | pinned).values()), {}
+    if not others and op not in _COMPARISONS:
+        return call, []
     if op in _POWERS and _is_root_in_f16(arguments, dtype_of):
         base = arguments["self"]
         return call, [base.pow(torch.full_like(base, arguments["exponent"]))]

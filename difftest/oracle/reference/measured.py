@@ -29,7 +29,7 @@ _LOOSE, _LOOSE_SHARE = {16: 2**-5, 32: 2**-13, 64: 2**-36}, 1 / 32
 # The analysis knows more ways to be imprecise than the runs do, so under those arithmetics it stands for longer.
 _LOOSE_IF_IMPRECISE = 1 / 8
 # No measured allowance is a smaller part of its value, since kernels have errors that the runs lack.
-_FLOOR = {16: 2**-11, 32: 2**-16, 64: 2**-40}
+FLOOR = {16: 2**-11, 32: 2**-16, 64: 2**-40}
 _SIGMAS = 6.5
 # With errors this many times too large, once in each direction, a probe flips the steps that a backend might.
 _GAIN = 6.0
@@ -211,7 +211,7 @@ def _measure(runs: NoisyRuns, exact: Tensor, variance: Tensor, jump: Tensor, mas
     allowance = _SIGMAS * _pooled(variance, runs.may_jump(exact)).sqrt() + _JUMP_MARGIN * jump
     size = exact.abs().masked_fill(mask, 0.0)
     if allowance.any() or (exact.to(dtype) != exact).any():
-        allowance += _FLOOR[_bits(dtype)] * size.clamp(min=typical(size))
+        allowance += FLOOR[_bits(dtype)] * size.clamp(min=typical(size))
     spread = math.sqrt(float(variance.sum()) / max(int((~mask).sum()), 1))
     return _Measure(exact, dtype, allowance.masked_fill(mask, OPEN), spread)
 
