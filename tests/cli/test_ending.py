@@ -115,8 +115,8 @@ def test_an_inconclusive_result_is_shown_and_fails_only_if_asked(tmp_path, capsy
 
 
 @pytest.mark.parametrize("verdict", ["inconclusive", "error", "timeout", "unsupported"])
-def test_each_backend_must_compare_something(tmp_path, verdict):
+def test_each_backend_must_compare_something(tmp_path, capsys, verdict):
     store(tmp_path, [result(backend="eager"), result(), result(verdict=verdict, backend="xla")])
-    with pytest.raises(UsageError, match=f"^xla compared nothing: {verdict}: it is off$"):
-        finish(tmp_path)
+    assert finish(tmp_path) == 2
+    assert capsys.readouterr().err.endswith(f" xla compared nothing: {verdict}: it is off\n")
     assert finish(tmp_path, verdict) == 1
