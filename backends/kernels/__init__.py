@@ -23,6 +23,7 @@ from difftest.backend import (
     Target,
     Unavailable,
     Unsupported,
+    content_digest,
     execute,
     function_source,
     resolve,
@@ -31,7 +32,7 @@ from difftest.backend import (
 
 from ..common.blame import blame_eager
 from ..common.script import torch_script
-from ..common.versions import file_version, torch_versions
+from ..common.versions import torch_versions
 
 
 def _load(path: Path) -> dict[OpOverload, tuple[str, Callable[..., Any]]]:
@@ -70,7 +71,7 @@ class Kernels:
 
     def versions(self) -> Mapping[str, str]:
         triton = {"triton": sys.modules["triton"].__version__} if "triton" in sys.modules else {}
-        return torch_versions() | triton | {self._path.name: file_version(self._path)}
+        return torch_versions() | triton | {self._path.name: content_digest(self._path.read_bytes())}
 
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
         return self._with({op: kernel for op, (_, kernel) in self._kernels.items()}, program)

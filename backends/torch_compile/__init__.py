@@ -4,17 +4,18 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch._dynamo
 from torch import Tensor
 
-from difftest.backend import Blame, Executable, Lab, Program, Script, Target, Unavailable
+from difftest.backend import Blame, Executable, Lab, Program, Script, Target, Unavailable, content_digest
 
 from ..common.blame import DYNAMO, blame_eager, fails_compiled, fails_in_dynamo, only_with
 from ..common.dynamo import compiling, dynamism, features, parse_options, require_dynamo
 from ..common.script import compiled_script
-from ..common.versions import file_version, torch_versions
+from ..common.versions import torch_versions
 
 
 class TorchCompile:
@@ -37,7 +38,7 @@ class TorchCompile:
             self._backend = getattr(module, function, None)
             if not callable(self._backend):
                 raise Unavailable(f"the module {name} has no function {function}")
-            self._versions |= {name: file_version(module.__file__)} if module.__file__ else {}
+            self._versions |= {name: content_digest(Path(module.__file__).read_bytes())} if module.__file__ else {}
         elif name not in torch._dynamo.list_backends(exclude_tags=()):
             known = ", ".join([*torch._dynamo.list_backends(), "aot_eager", "eager"])
             raise Unavailable(f"torch.compile has no backend {name!r}; it has {known} and others")

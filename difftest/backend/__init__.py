@@ -21,6 +21,7 @@ from difftest.backend.protocol import (
 )
 from difftest.backend.search import turning_point
 from difftest.backend.triage import Blames, Lab, Reproduces, Script
+from difftest.digests import content_digest
 from difftest.program import Program
 from difftest.results.blame import Blame, Stage
 from difftest.results.hello import Feature
@@ -44,6 +45,7 @@ __all__ = [
     "Unavailable",
     "Unsupported",
     "bind",
+    "content_digest",
     "empty_result",
     "execute",
     "flatten",

@@ -45,6 +45,10 @@ def _compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
 
 
+def _compiler_version() -> str:
+    return _said(compiler, "--version") if (compiler := _compiler()) else ""
+
+
 def toolchain() -> str:
     """The C++ compiler that Inductor would use, and the headers that the environment adds."""
     compiler = _compiler()
@@ -53,7 +57,7 @@ def toolchain() -> str:
         return digest(headers)
     proper = _said(compiler, "-print-prog-name=cc1plus")
     programs = [stamp(path) for path in (compiler, proper) if os.path.isabs(path)]
-    return digest(headers, programs, _said(compiler, "--version"))
+    return digest(headers, programs, _compiler_version())
 
 
 @functools.cache
@@ -76,8 +80,7 @@ def steering() -> dict[str, str]:
     """What is known to steer the compilers, for people to read. Which GPU of a kind is used does not."""
     names = [name for name in variables() if _STEERING.fullmatch(name) and name != "CUDA_VISIBLE_DEVICES"]
     found = {name: variables()[name] if _SECRET.search(name) else os.environ[name] for name in names}
-    compiler = _compiler()
-    return found | ({"C++ compiler": _said(compiler, "--version").partition("\n")[0]} if compiler else {})
+    return found | ({"C++ compiler": version.partition("\n")[0]} if (version := _compiler_version()) else {})
 
 
 def surroundings() -> str:

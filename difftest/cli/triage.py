@@ -14,7 +14,7 @@ from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, print_table, say
 from difftest.registry import choose_backends
 from difftest.results import FINDINGS
-from difftest.runner.identity import file_digest
+from difftest.runner.identity import setup_digests
 from difftest.runner.pool import Pool, cores
 from difftest.settings import EAGER, Settings
 from difftest.store import StoredRun, read_run
@@ -84,7 +84,7 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
     specs = choose_backends(
         ",".join(dict.fromkeys(failure.result.backend for failure in work.pending)), (), list(setup)
     )
-    if edited := [path for path, digest in setup.items() if file_digest(path) != digest]:
+    if edited := [path for path, digest in setup_digests(specs).items() if setup.get(path) != digest]:
         complain(f"{', '.join(edited)} has changed since the run")
     specs = [replace(spec, options=identity["options"].get(spec.label, {})) for spec in specs]
     # A specimen is run as it is, at its own size.

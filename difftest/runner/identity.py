@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from difftest.cache.environment import steering, variables
 from difftest.cache.installation import build
+from difftest.digests import content_digest
 from difftest.program import format_program
 from difftest.registry import is_bundled
 from difftest.results import CaseRecord
@@ -16,14 +16,16 @@ from difftest.sources import Case
 from difftest.store.identity import Identity
 
 
-def file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]
+def setup_digests(specs: Sequence[BackendSpec]) -> dict[str, str]:
+    """For each setup file, one hash of it and of what it imports from its folder."""
+    found = {path: setup_files(path) for spec in specs for path in spec.setup}
+    return {path: content_digest(*(files[name] for name in sorted(files))) for path, files in found.items()}
 
 
 def _code(spec: BackendSpec, hello: Hello) -> dict[str, str]:
     """A hash of each library and of each of the user's files. A version number misses an edit."""
-    files = (each for found in (backend_files(spec), *setup_files(spec)) for each in found.items())
-    return hello.code | hello.other_code | {name: hashlib.sha256(content).hexdigest()[:12] for name, content in files}
+    files = {name: content_digest(content) for name, content in backend_files(spec).items()}
+    return hello.code | hello.other_code | files
 
 
 def other_variables(specs: Sequence[BackendSpec], hellos: Mapping[str, Hello]) -> dict[str, str]:
@@ -43,7 +45,7 @@ def identity(
         "code": {spec.label: _code(spec, hellos[spec.label]) for spec in specs if spec.label in hellos},
         "environment": steering(),
         "options": {spec.label: dict(spec.options) for spec in specs if spec.options},
-        "setup": {path: file_digest(path) for spec in specs for path in spec.setup},
+        "setup": setup_digests(specs),
         "device": hellos[EAGER].device,
         "hardware": hellos[EAGER].hardware,
         "numerics": hellos[EAGER].settings,

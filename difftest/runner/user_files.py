@@ -12,9 +12,9 @@ from difftest.settings import BackendSpec
 _INSTALLED = ("difftest", "torch", "triton", "jax", "onnxruntime")
 
 
-def setup_files(spec: BackendSpec) -> list[dict[str, bytes]]:
-    """For each setup file, it and what it imports, by their paths within its folder."""
-    return [_with_imports(Path(path).parent, [Path(path)]) for path in spec.setup]
+def setup_files(path: str) -> dict[str, bytes]:
+    """A setup file and what it imports, by their paths within its folder."""
+    return _with_imports(Path(path).parent, [Path(path)])
 
 
 def backend_files(spec: BackendSpec) -> dict[str, bytes]:

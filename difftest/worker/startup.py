@@ -113,9 +113,8 @@ def open_service(
         if spec.argument is None and spec.name != EAGER:
             service.warm_up(TRIVIAL, strict=not spec.options and not spec.setup)
         harness.is_disturbed = False  # a new process would be the same
-        hello.other_code = {
-            name: code_digest(path) for name, path in other_modules().items() if not _is_generated(path)
-        }
+        modules = {name: path for name, path in other_modules().items() if path not in spec.setup}
+        hello.other_code = {name: code_digest(path) for name, path in modules.items() if not _is_generated(path)}
     except ModuleNotFoundError as error:
         fix = "install difftest's cpu or cuda extra: pip install '.[cpu]' in its checkout"
         return None, Hello(problem=f"{error.name} is not installed; {fix}", not_installed=True)

@@ -33,7 +33,7 @@ class Upload:
 
 
 def pack(spec: BackendSpec) -> Upload:
-    return Upload(spec, backend_files(spec), tuple(setup_files(spec)))
+    return Upload(spec, backend_files(spec), tuple(map(setup_files, spec.setup)))
 
 
 def values_of(program: Program) -> bytes | None:
