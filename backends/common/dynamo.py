@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch._dynamo
@@ -116,7 +117,9 @@ def compiling(program: Program, device: str, **settings: Any) -> Iterator[Callab
     before = counters["stats"]["calls_captured"]
     compiled = _compiled(program, device, settings)
     try:
-        yield with_backward(program, _frozen(program, compiled) if freezes(settings.get("options")) else compiled)
+        # Dynamo flushes the CPU's caches to time each new set of guards, only for its log.
+        with patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True):
+            yield with_backward(program, _frozen(program, compiled) if freezes(settings.get("options")) else compiled)
     except torch._dynamo.exc.Unsupported as error:
         raise Unsupported(f"Dynamo: {summary(error)}") from None
     except torch._dynamo.exc.BackendCompilerFailed as error:

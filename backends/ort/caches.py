@@ -17,6 +17,7 @@ _EXPORTER = "torch.onnx._internal.exporter"
 _REGISTRY = (f"{_EXPORTER}._registration", "ONNXRegistry", "from_torchlib")
 _DECOMPOSITIONS = (f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")
 _COMPOSITES = ("torch._export.utils", "_materialize_cpp_cia_ops")
+_PRESERVABLE = ("torch._export.utils", "_check_valid_to_preserve")
 
 
 def _owner(path: tuple[str, ...]) -> Any:
@@ -63,7 +64,7 @@ class _Unchecked:
 def reused_tables() -> Iterator[None]:
     """Inside, the exporter builds each table once per process. Outside, torch is as it was."""
     with contextlib.ExitStack() as stack:
-        for path in (_REGISTRY, _DECOMPOSITIONS, _COMPOSITES):
+        for path in (_REGISTRY, _DECOMPOSITIONS, _COMPOSITES, _PRESERVABLE):
             if (lookup := _memoised(path)) is not None:
                 owner, name = _owner(path), path[-1]
                 stack.callback(setattr, owner, name, vars(owner)[name])
