@@ -1,5 +1,6 @@
 """Number formats, and the ways in which a backend may compute. All of the oracle's constants for rounding are here."""
 
+import cmath
 import math
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -93,4 +94,4 @@ def ulp(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
 
 def all_finite(tensor: Tensor) -> bool:
     """Quicker than `isfinite().all()`, at the price of a rare False when the sum overflows."""
-    return not is_inexact(tensor.dtype) or bool(tensor.sum().isfinite())
+    return not is_inexact(tensor.dtype) or cmath.isfinite(tensor.sum().item())

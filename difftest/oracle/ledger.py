@@ -125,18 +125,24 @@ class Ledger:
         """The radius and escapes of a value that is infinite in one correct backend if it does not fit."""
         if not value.numel() or not (value.is_floating_point() or value.is_complex()):
             return radius, escapes
+        if value.is_floating_point():
+            # Most tensors are far below the limit, which shows without a copy of them. A NaN fails the test.
+            size = max(float(value.amax()), -float(value.amin()))
+            if size + (0.0 if radius is None else float(radius.amax())) <= largest:
+                return radius, escapes
         reach = value.abs().nan_to_num_(0.0, 0.0)
         if radius is not None:
             reach += radius
-        if reach.max() <= largest:
+        if reach.amax() <= largest:
             return radius, escapes
         if value.is_complex():
             return self.opened(OVERFLOW, radius, reach > largest), escapes
-        where = (reach > largest) & value.isfinite()
+        where = (reach > largest) & is_finite(value)
         if not self.grants(OVERFLOW, where if radius is None else where.logical_and_(radius < OPEN)):
             return radius, escapes
         spread = 0.0 if radius is None else radius
-        found = (value + spread > largest) * ESCAPES[math.inf] + (value - spread < -largest) * ESCAPES[-math.inf]
+        above, below = (value + spread > largest).byte(), (value - spread < -largest).byte()
+        found = above * ESCAPES[math.inf] | below * ESCAPES[-math.inf]
         return radius, either(escapes, found * where)
 
     def is_signed(self, tensor: Tensor) -> bool:
@@ -160,7 +166,8 @@ def _fill(shadows: WeakIdKeyDictionary, tensor: Tensor, values: Tensor | float |
         if values is None:
             return
         slots = storage.nbytes() // tensor.element_size() * (2 if tensor.is_complex() else 1)
-        shadows[storage] = torch.zeros(slots, dtype=dtype, device=tensor.device)
+        is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
+        shadows[storage] = (torch.empty if is_whole else torch.zeros)(slots, dtype=dtype, device=tensor.device)
     view = _view(shadows[storage], tensor)
     given = torch.as_tensor(0 if values is None else values, dtype=dtype, device=tensor.device)
     given = (given[..., None] if tensor.is_complex() else given).expand(view.shape)
@@ -186,14 +193,14 @@ def either(first: Tensor | None, second: Tensor) -> Tensor:
 
 def escapes_of(value: Tensor) -> Tensor:
     """The escape that each element is, or 0."""
-    kinds = (value == math.inf, value == -math.inf, is_nan(value))
-    first, second, third = (found.byte() * bit for found, bit in zip(kinds, ESCAPES.values(), strict=True))
+    kinds = (is_equal(value, math.inf), is_equal(value, -math.inf), is_nan(value))
+    first, second, third = (found.view(torch.uint8) * bit for found, bit in zip(kinds, ESCAPES.values(), strict=True))
     return first | second | third
 
 
 def merged(radius: Tensor | None, escapes: Tensor | None) -> Tensor | None:
     """The bound that covers both."""
-    return radius if escapes is None else torch.where(escapes != 0, OPEN, 0.0 if radius is None else radius).double()
+    return radius if escapes is None else torch.where(escapes.bool(), OPEN, 0.0 if radius is None else radius).double()
 
 
 def distance(moved: Tensor, value: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _INDEXING_COST = 16
 
 def _suits_numpy(value: Tensor | float) -> bool:
     if not isinstance(value, Tensor):
-        return value == 0 or value == numpy.inf  # other numbers might be rounded differently
+        return value == 0 or abs(value) == numpy.inf  # other numbers might be rounded differently
     return value.numel() >= _WORTH_SEARCHING and value.is_cpu and value.dtype in (torch.float32, torch.float64)
 
 

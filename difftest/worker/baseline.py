@@ -115,9 +115,11 @@ class Baseline(Service):
             elif number < count:
                 return found
         drawn = ReferenceDraw(observed.which, calls)
-        if path is not None:
-            save(drawn, path)
         judged = [(call, self.judged(call.eager, call)) for call in calls[:count] if call.eager is not None]
+        for call, each in judged:
+            call.eager_ulp = each.ref_max_ulp if each.verdict == "match" else None
+        if path is not None:  # now, so that the other workers get what judging eager has worked out
+            save(drawn, path)
         if len(judged) < count:
             return None
         outcome = self.concluded(prepared, drawn, judged)

@@ -16,6 +16,8 @@ class ReferenceCall:
     """The inputs, then any cotangents. Nothing writes to them."""
     reference: Reference
     eager: Observation | None
+    eager_ulp: float | None = None
+    """Eager's largest error, once it has been judged a match."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difftest.aten.shapes import Shapes, written_inputs
+from difftest.aten.shapes import shapes_of, written_inputs
 from difftest.backend.eager import in_eager
 from difftest.backend.failures import summary
 from difftest.backend.protocol import Backend, Declined, HasFeatures, Unavailable
@@ -57,16 +57,13 @@ class Service:
 
     def prepared(self, program: Program) -> Prepared:
         """The case as this backend gets it."""
-        if not self.holds(program):
+        if (text := format_program(program)) != self._text:
             self.release()
             prepared = prepare(program, self.harness.device, self.settings.dtype, self.harness.budget)
             prepared = prepared if self.backend.has_sparse else prepared.dense()
             self._prepared = prepared.resized if "dynamic" in self.features and self.settings.resize else prepared
-            self._text = format_program(program)
+            self._text = text
         return self._prepared
-
-    def holds(self, program: Program) -> bool:
-        return self._text == format_program(program)
 
     def compilation(self, prepared: Prepared) -> Compilation:
         if self._compilation is None or self._compilation.program is not prepared.program:
@@ -97,7 +94,7 @@ class Service:
         keeps_layout = self.backend.keeps_layout if keeps_layout is None else keeps_layout
         with self.harness.own_work():
             eager = None if call.eager is seen else call.eager
-            outcome = judge(self.comparable(seen, call), call.reference, eager, keeps_layout)
+            outcome = judge(self.comparable(seen, call), call.reference, eager, keeps_layout, call.eager_ulp)
         outcome.exemptions = sorted(call.reference.exemptions) or None
         return outcome
 
@@ -202,5 +199,5 @@ class Service:
                 times = timing.measure(*clocks)
         except BackendRaised as raised:
             return self.with_facts(prepared, raised.outcome)
-        moved = call.mode == "eval" and sides[0].executed_as != "view" and timing.traffic(call, Shapes(call))
+        moved = call.mode == "eval" and sides[0].executed_as != "view" and timing.traffic(call, shapes_of(call))
         return replace(times, gb_per_s=moved / times.time / 1000) if moved and times.time else times

@@ -78,9 +78,12 @@ def test_setup_runs_in_every_backend_but_eager_and_an_edit_is_not_resumed(cli, t
     arguments = ("--backends", "compile:eager,compile:aot_eager", "--setup", setup, *QUICK)
     run = cli.run(NETWORK, *arguments)
     assert (run.status, (tmp_path / "log").read_text()) == (0, "ran\nran\n")
-    setup.write_text("")
-    again = cli.run(NETWORK, *arguments, out=run.out)
-    assert again.status == 2 and "setup.py" in again.stderr
+    for edited in (setup, tmp_path / "neighbour.py"):
+        text = edited.read_text()
+        edited.write_text(f"{text}\n# edited")
+        again = cli.run(NETWORK, *arguments, out=run.out)
+        assert again.status == 2 and "setup.py" in again.stderr
+        edited.write_text(text)
 
 
 @pytest.mark.parametrize(

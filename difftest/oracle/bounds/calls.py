@@ -18,6 +18,7 @@ from difftest.oracle.bounds.elementwise import is_elementwise
 from difftest.oracle.exemptions import GRADIENT_AT_NAN
 from difftest.oracle.ledger import OPEN, either, escapes_of, plus, rounding
 from difftest.oracle.rules.branches import SLOPES
+from difftest.oracle.scans import is_equal, is_finite
 
 # The reference takes the values of these from their formulas, for these reasons.
 _FROM_FORMULA = Table(
@@ -107,7 +108,8 @@ def _reconciled(
         escapes = either(escapes, escapes_of(real) * taken)
         real.copy_(torch.where(taken, model, real))
         bound = bound.masked_fill((escapes != 0) & real.isfinite() & ~model.isfinite(), OPEN)
-    known = torch.where(model.isfinite(), bound, rounding(real, 16 * analysis.precision.unit, 0.0))
-    loose = ~real.isfinite() & (mixes or ~model.isfinite() & (bound != 0))
-    found = torch.where(bound == OPEN, OPEN, torch.where(real.isfinite(), known, 0.0))
+    lost, model_lost = ~is_finite(real), ~is_finite(model)
+    known = torch.where(model_lost, rounding(real, 16 * analysis.precision.unit, 0.0), bound)
+    loose = lost & (mixes or model_lost & ~is_equal(bound, 0))
+    found = torch.where(is_equal(bound, OPEN), OPEN, torch.where(lost, 0.0, known))
     return analysis.ledger.either_not_finite(found, loose), escapes

@@ -24,7 +24,7 @@ from difftest.oracle.exemptions import (
     Exemption,
 )
 from difftest.oracle.ledger import OPEN, distance, plus, rounding, shifted
-from difftest.oracle.scans import any_of, is_finite, is_greater
+from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater
 
 RULES: Table[Rule] = Table()
 Bounds = dict[Key, Tensor]
@@ -215,7 +215,7 @@ def mapped(operation: Operation) -> Sequence[Tensor | None]:
         total = plus(totals[position], _own_rounding(operation, result, is_function))
         for known in operation.bounds.values():
             if not all_finite(known):
-                total = plus(total, torch.where(known == OPEN, OPEN, 0.0).double())
+                total = plus(total, torch.where(is_equal(known, OPEN), OPEN, 0.0).double())
         for exemption, where in _open_places(operation, bounds, result):
             total = operation.ledger.opened(exemption, total, where)
         totals[position] = total
@@ -338,7 +338,8 @@ def _distributed(operation: Operation, result: Tensor, relative: float) -> Tenso
     """Inside a call, (a - b) * c may be computed as a * c - b * c, so even an exact difference is not."""
     if not operation.context.depth:
         return None
-    return torch.where(result.isfinite(), rounding(torch.as_tensor(operation.arguments.other).double(), relative, 0), 0)
+    lost = rounding(torch.as_tensor(operation.arguments.other).double(), relative, 0)
+    return lost if all_finite(result) else torch.where(is_finite(result), lost, 0)
 
 
 @_regrouped("mul")

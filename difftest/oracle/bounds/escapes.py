@@ -11,7 +11,7 @@ from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.bounds.operation import Key, Operation
 from difftest.oracle.ledger import ANY_ESCAPE, ESCAPES, OPEN, distance, escapes_of, plus
-from difftest.oracle.scans import any_of, is_finite
+from difftest.oracle.scans import any_of, is_finite, is_greater
 
 # The escape with which an element drops out of the running, so that any of the others may win.
 _LOSES = Table({"amax max.default": -math.inf, "amin min.default": math.inf})
@@ -30,7 +30,7 @@ def can_follow(operation: Operation) -> bool:
 
 
 def _taking(operation: Operation, key: Key, escape: float) -> Tensor | None:
-    where = (operation.escapes[key] & ESCAPES[escape]) != 0
+    where = (operation.escapes[key] & ESCAPES[escape]).bool()
     return operation.operands[key].masked_fill(where, escape) if any_of(where) else None
 
 
@@ -57,17 +57,24 @@ def follow(operation: Operation, bounds: list[Tensor | None], is_map: bool, is_s
         found = torch.zeros_like(result, dtype=torch.uint8)
         own = escapes_of(result)
         for other in (trial[position] for trial in trials):
-            gap = torch.maximum(gap, distance(other, result).masked_fill_(~is_finite(other), 0.0))
+            gap = torch.maximum(gap, _finite_distance(other, result))
             found |= escapes_of(other) & ~own
         if is_map and result.is_floating_point():
-            found.masked_fill_(_loosely(operation) & ((found != 0) | (gap > 0) | (own != 0)), ANY_ESCAPE)
+            found |= (_loosely(operation) & ((found | own).bool() | is_greater(gap, 0))).byte() * ANY_ESCAPE
             if operation.context.depth:
                 # Another formula for the same call need not absorb an infinity where this one does.
                 for escapes in operation.escapes.values():
-                    found.masked_fill_((escapes != 0).expand(found.shape), ANY_ESCAPE)
+                    found |= escapes.bool().byte() * ANY_ESCAPE
         # The operand that wins in an escape's place has a bound of its own.
         bounds[position] = plus(bounds[position], gap * 2 if operation.op in _CHOOSES else gap)
         operation.escape(position, found)
+
+
+def _finite_distance(other: Tensor, result: Tensor) -> Tensor:
+    """As `distance`, but 0 where `other` is not finite, which makes it much quicker."""
+    if not result.is_floating_point():
+        return distance(other, result)
+    return torch.where(is_finite(other), (other - result).abs_().nan_to_num_(OPEN, OPEN), 0.0)
 
 
 def _loosely(operation: Operation) -> Tensor:
@@ -75,7 +82,7 @@ def _loosely(operation: Operation) -> Tensor:
     found = torch.zeros_like(operation.results[0], dtype=torch.bool)
     for key, bound in operation.bounds.items():
         value = operation.operands[key]
-        unsure = (bound > 0) & ((bound >= value.abs()) | ~value.isfinite()) & (bound < OPEN)
         for escapes in (escapes for other, escapes in operation.escapes.items() if other != key):
-            found |= unsure & (escapes != 0)
+            unsure = is_greater(bound, 0) & ((bound >= value.abs()) | ~is_finite(value)) & is_finite(bound)
+            found |= unsure & escapes.bool()
     return found

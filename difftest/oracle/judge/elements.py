@@ -50,8 +50,8 @@ def block_of(index: Index, got: Tensor, expected: Expected) -> Block:
     escaped = None
     if expected.escapes is not None and expected.radius is not None and bound is not None:
         escapes = expected.escapes[index].to(got.device)
-        bound = torch.where((escapes != 0) & (bound == OPEN), expected.radius[index].to(got.device), bound)
-        escaped = (escapes_of(got) & escapes) != 0
+        bound = torch.where(escapes.bool() & is_equal(bound, OPEN), expected.radius[index].to(got.device), bound)
+        escaped = (escapes_of(got) & escapes).bool()
     block = judged(index, got, wanted, bound, dtype)
     if expected.choices:
         fits = functools.reduce(torch.logical_or, (~block_of(index, got, each).wrong for each in expected.choices))
@@ -73,12 +73,14 @@ def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtyp
         error = error if bound is None else error.masked_fill(bound == OPEN, 0.0)
         return Block(index, got, wanted, error, torch.zeros_like(error) if bound is None else bound, 1.0)
     got, wanted = got.to(compared_as(dtype)), wanted.to(compared_as(dtype))
-    size, error = wanted.abs(), (got - wanted).abs()
+    size, error = wanted.abs(), got - wanted
+    error = error.abs() if error.is_complex() else error.abs_()
     spacing = ulp(size, dtype)
     # The bound covers the computation and the final rounding. One more ULP covers a rounding that is not to nearest.
+    bound = None if bound is None else bound.to(torch.promote_types(bound.dtype, size.dtype))
     allowance = torch.zeros_like(size) if bound is None else bound.to(size.dtype) + spacing
     if bound is not None and bound.numel() and not bound.amin() > 0:
-        allowance.masked_fill_(is_equal(bound, 0), 0.0)
+        allowance = torch.where(is_equal(bound, 0), 0.0, allowance)
     if not all_finite(error):
         places = not_finite(error)
         excused = _is_excused(got[places], wanted[places], allowance[places], dtype)
@@ -145,5 +147,5 @@ def divergence(got: Tensor, eager: Tensor, expected: Expected, finite: bool) -> 
             return (math.inf,) * 3
         size = block.wanted.abs() if is_inexact(expected.dtype) else block.wanted.double().abs()
         found = (block.error, block.error / size, block.error / block.spacing)
-        worst = tuple(max(old, float(new.nan_to_num(0.0, 0.0).max())) for old, new in zip(worst, found, strict=True))
+        worst = tuple(max(old, float(new.nan_to_num(0.0, 0.0).amax())) for old, new in zip(worst, found, strict=True))
     return worst

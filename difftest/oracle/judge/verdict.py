@@ -10,7 +10,7 @@ import torch
 from difftest.aten import resolve
 from difftest.inputs.tensors import copies, storage_of
 from difftest.oracle.arithmetic import Arithmetic
-from difftest.oracle.expected import Distribution, Observation, Reference
+from difftest.oracle.expected import Distribution, Observation, Positions, Reference
 from difftest.oracle.judge import structure
 from difftest.oracle.judge.diagnosis import Diagnosis, diagnose
 from difftest.oracle.judge.elements import blocks, divergence, passes, same_bits
@@ -40,9 +40,16 @@ _EXPLANATIONS: dict[Arithmetic, Explanation] = {
 
 
 def judge(
-    seen: Observation, reference: Reference, eager: Observation | None = None, keeps_layout: bool = False
+    seen: Observation,
+    reference: Reference,
+    eager: Observation | None = None,
+    keeps_layout: bool = False,
+    eager_ulp: float | None = None,
 ) -> Outcome:
-    """Eager is only measured against, and gives the layout. Its errors earn a backend nothing."""
+    """Eager is only measured against, and gives the layout. Its errors earn a backend nothing.
+
+    If eager is known to match this reference, `eager_ulp` is its largest error. The same bits are not measured again.
+    """
     if problem := next(structure.form_problems(seen, reference), None):
         if problem.kind == "shape" and _is_right_once_flushed(seen, reference):
             reason = f"{problem.text}; likely cause: {Arithmetic.FLUSHING.value}"
@@ -53,7 +60,10 @@ def judge(
     if problem := next(structure.input_problems(seen, reference, eager), None):
         return _structural(Outcome("mismatch"), problem)
     found = list(pairs(seen, reference, eager))
-    outcome, within = _measured(found)
+    if eager_ulp is not None and all(map(_is_as_in_eager, found)):
+        outcome, within = Outcome("match", ref_max_ulp=eager_ulp, max_abs=0.0, max_rel=0.0, max_ulp=0.0), True
+    else:
+        outcome, within = _measured(found)
     if not within:
         outcome = _explained(outcome, seen, reference, found)
     if outcome.verdict == "mismatch":
@@ -90,13 +100,20 @@ def _is_right_once_flushed(seen: Observation, reference: Reference) -> bool:
     )
 
 
+def _is_as_in_eager(pair: Pair) -> bool:
+    # Eager's indices have been lined up with the backend's, so they are no longer those that were judged.
+    if pair.eager is None or pair.eager.dtype != pair.got.dtype or isinstance(pair.expected.rule, Positions):
+        return False
+    return same_bits(pair.got, pair.eager)
+
+
 def _measured(found: list[Pair]) -> tuple[Outcome, bool]:
     """A match with its figures, and whether every element is within its allowance."""
     within, error = True, 0.0
     for pair in found:
         for block in blocks(pair.got, pair.expected):
             within = within and not any_of(block.wrong)
-            error = max(error, float((block.error / block.spacing).max()))
+            error = max(error, float((block.error / block.spacing).amax()))
     outcome = Outcome("match", ref_max_ulp=error)
     if all(pair.eager is not None for pair in found):
         # Where the backend is right, a NaN that only eager has is eager's affair.

@@ -15,6 +15,9 @@ from difftest.program import Program
 
 __all__ = ["again", "memory_needed", "reference", "reference_of_call"]
 
+# A looser reference with more elements is made again when it is needed, to save memory, unless it took noisy runs.
+_MOST_KEPT = 2**20
+
 
 def reference_of_call(
     program: Program, tensors: Sequence[Tensor], device: str, dtypes: Sequence[torch.dtype] = ()
@@ -30,6 +33,6 @@ def again(known: Reference, device: torch.device | str, arithmetic: Arithmetic) 
     if key in known.looser:
         return known.looser[key]
     found = replace(loosened(known, torch.device(device), arithmetic), gradients=known.gradients, absent=known.absent)
-    if found.is_measured:  # any other is quick to make again, and may be large
+    if found.is_measured or sum(expected.value.numel() for expected in found.tensors) <= _MOST_KEPT:
         known.looser[key] = found
     return found

@@ -31,7 +31,7 @@ from difftest.oracle.rules.answers import Answers
 from difftest.oracle.rules.latitude import SAVES_STATISTICS, latitude
 from difftest.oracle.rules.positions import distribution, positions, unsure
 from difftest.oracle.rules.signs import defines_sign
-from difftest.oracle.scans import any_of, is_equal
+from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater
 from difftest.program import Program
 
 # BLAS may multiply an operand by alpha, and not the sum.
@@ -56,7 +56,8 @@ def f64_by_default(device: torch.device) -> Iterator[None]:
     torch.set_default_dtype(torch.float64)
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(0)
+            # `torch.manual_seed` visits every kind of device, which takes longer than a small program.
+            (torch.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(0)
             yield
     finally:
         torch.set_default_dtype(before)
@@ -376,8 +377,12 @@ def _after_storing(value: Tensor, bound: Tensor | None, dtype: torch.dtype, ulps
         # A value that overflows gets a bound, although one of 0, so that a call that reads it leaves it open.
         return lost.nan_to_num_(posinf=0.0) if lost.any() else None
     size = value.abs()
-    inexact = (bound > 0) | (value.to(dtype).to(value.dtype) != value)
-    return bound + torch.where(inexact & size.isfinite(), ulp(size + bound, dtype) * ulps, 0.0)
+    step = ulp(size + bound, dtype).mul_(ulps)
+    if not (bound.numel() and bound.amin() > 0):
+        step.masked_fill_(~is_greater(bound, 0) & is_equal(value.to(dtype).to(value.dtype), value), 0.0)
+    if not all_finite(size):
+        step.masked_fill_(~is_finite(size), 0.0)
+    return step.add_(bound)
 
 
 def _compact(bound: Tensor, dtype: torch.dtype) -> Tensor:
@@ -387,6 +392,6 @@ def _compact(bound: Tensor, dtype: torch.dtype) -> Tensor:
     small = torch.bfloat16 if dtype == torch.float16 else torch.float32
     limits = torch.finfo(small)
     padded = (bound * (1 + limits.eps)).clamp_(min=limits.tiny * limits.eps)
-    if padded.numel() and padded.nan_to_num(0.0, 0.0).max() > limits.max:
+    if padded.numel() and not padded.amax() <= limits.max and padded.nan_to_num(0.0, 0.0).max() > limits.max:
         return bound.clone()
-    return torch.where((bound == 0) | (bound == OPEN), bound, padded).to(small)
+    return torch.where(is_equal(bound, 0), 0.0, padded).to(small)
