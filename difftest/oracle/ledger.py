@@ -166,8 +166,9 @@ def _fill(shadows: WeakIdKeyDictionary, tensor: Tensor, values: Tensor | float |
         if values is None:
             return
         slots = storage.nbytes() // tensor.element_size() * (2 if tensor.is_complex() else 1)
-        is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
-        shadows[storage] = (torch.empty if is_whole else torch.zeros)(slots, dtype=dtype, device=tensor.device)
+        shadows[storage] = torch.empty(slots, dtype=dtype, device=tensor.device)
+        if not (tensor.is_contiguous() and tensor.nbytes == storage.nbytes()):  # or else all of it is written below
+            shadows[storage].zero_()
     view = _view(shadows[storage], tensor)
     given = torch.as_tensor(0 if values is None else values, dtype=dtype, device=tensor.device)
     given = (given[..., None] if tensor.is_complex() else given).expand(view.shape)
