@@ -40,3 +40,5 @@ class Settings:
     in_process: bool = False
     resize: bool = True
     """Whether a backend with dynamic shapes gets further calls, at sizes of difftest's choosing."""
+    warms_up: bool = True
+    """Whether a new worker first compiles a trivial program. One that will take a single model does not."""

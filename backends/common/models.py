@@ -72,4 +72,6 @@ def model_script(
         *setup,
     ]
     body = "\n".join(lines) + f"\n\n\ndef compile_model(model):\n    return torch.compile({', '.join(settings)})\n"
-    return Script(["import os", "import uuid", "import torch", "import torch._dynamo", "import torch._inductor.config"], body)
+    return Script(
+        ["import os", "import uuid", "import torch", "import torch._dynamo", "import torch._inductor.config"], body
+    )

@@ -11,14 +11,26 @@ from torch import Tensor
 from torch._inductor import config, list_mode_options
 from torch._inductor.utils import run_and_get_code
 
-from difftest.backend import Blame, CompiledModel, Executable, Lab, Mode, Model, ModelLab, Program, Script, Target, Unavailable
+from difftest.backend import (
+    Blame,
+    CompiledModel,
+    Executable,
+    Lab,
+    Mode,
+    Model,
+    ModelLab,
+    Program,
+    Script,
+    Target,
+    Unavailable,
+)
 
 from ..common.blame import ModelTrials, ProgramTrials, blame_eager
-from ..common.models import compiled_model, model_dynamism, model_script
-from .audit import AuditorFor, Hooks
 from ..common.dynamo import compiling, dynamism, features, parse_options, require_dynamo
+from ..common.models import compiled_model, model_dynamism, model_script
 from ..common.script import compiled_script
 from ..common.versions import torch_versions
+from .audit import AuditorFor, Hooks
 from .blame import Inquiry
 from .build import Build
 
@@ -120,5 +132,6 @@ class Inductor:
         self._build.use()
         return Inquiry(ModelTrials(lab), model_dynamism(self._target), self._options).blame()
 
-    def model_script(self, mode: Mode) -> Script:
-        return model_script(self._target, self._options)
+    def model_script(self, blame: Blame) -> Script:
+        is_dynamo = blame.stage == "dynamo" and not self._options
+        return model_script(self._target, self._options, '"eager"' if is_dynamo else None)

@@ -28,7 +28,9 @@ from .nodes import constants, run_graph
 from .walk import Walk
 
 AuditorFor = Callable[[int, Place], Auditor | None]
-_AOT = Blame("aot-autograd", "AOTAutograd: the graph is wrong once it is functional and differentiated", "pytorch-compile")
+_AOT = Blame(
+    "aot-autograd", "AOTAutograd: the graph is wrong once it is functional and differentiated", "pytorch-compile"
+)
 _PARTITIONER = Blame("aot-autograd", "AOTAutograd's partitioner, as Inductor sets it up", "pytorch-compile")
 _DECOMPOSITION = Blame("decomposition", "one of Inductor's decompositions", "pytorch-compile")
 _PASS = Blame("graph-pass", "one of Inductor's graph passes", "pytorch-compile")
@@ -39,6 +41,7 @@ class _Traced:
     """One of Dynamo's graphs."""
 
     number: int
+    place: Place
     module: fx.GraphModule
     compiled: Callable[..., Sequence[Any]]
     paths: set[str]
@@ -129,7 +132,11 @@ class Hooks:
                 return compile_graph(output, module, inputs)
             kept = fx.GraphModule(module, copy.deepcopy(module.graph))
             paths = {path for node in kept.graph.nodes for path, _ in (node.meta.get("nn_module_stack") or {}).values()}
-            traced = _Traced(next(self._numbers), kept, compile_graph(output, module, inputs), paths)
+            place = Place(
+                output.root_tx.f_code.co_qualname,
+                f"{output.root_tx.f_code.co_filename}:{output.root_tx.f_code.co_firstlineno}",
+            )
+            traced = _Traced(next(self._numbers), place, kept, compile_graph(output, module, inputs), paths)
             return lambda *arguments: self._call_traced(traced, arguments)
 
         def on_load(key: str, *arguments: Any, **options: Any) -> ModuleType:
@@ -159,8 +166,7 @@ class Hooks:
 
     def _call_traced(self, traced: _Traced, inputs: Sequence[Any]) -> Sequence[Any]:
         traced.calls += 1
-        first = next((node for node in traced.module.graph.nodes if node.op.startswith("call")), None)
-        auditor = self._auditor_for(traced.number, place_of(first, lambda _: None) if first else Place())
+        auditor = self._auditor_for(traced.number, traced.place)
         if auditor is None:
             return traced.compiled(*inputs)
         if auditor.runs_traced:
@@ -210,7 +216,11 @@ class Hooks:
         )
 
     def _call_lowered(
-        self, lowered: Lowered, plain: Callable[[list[Any]], Any], marked: Callable[[], Any] | None, arguments: list[Any]
+        self,
+        lowered: Lowered,
+        plain: Callable[[list[Any]], Any],
+        marked: Callable[[], Any] | None,
+        arguments: list[Any],
     ) -> Any:
         if self._interprets:
             return run_graph(lowered.final, lowered.graph.module, arguments)

@@ -64,7 +64,9 @@ def _overwritten(graph: fx.Graph) -> set[str]:
         elif isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
             pairs = zip(node.target._schema.arguments, node.args, strict=False)
             written = [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
-            targets = [leaf for leaf in torch.utils._pytree.tree_leaves([written, node.kwargs]) if isinstance(leaf, fx.Node)]
+            targets = [
+                leaf for leaf in torch.utils._pytree.tree_leaves([written, node.kwargs]) if isinstance(leaf, fx.Node)
+            ]
         else:
             continue
         found |= {base.name for target in targets for base in base_of(target)}
@@ -139,7 +141,9 @@ class Lowered:
         launch = _LAUNCH.search(lines[-1]) if lines else None
         if launch is None:
             return "of the wrapper", ""
-        definition = re.search(rf"^{re.escape(launch[1])} = async_compile.*?^'''.*?$", self.source, re.DOTALL | re.MULTILINE)
+        definition = re.search(
+            rf"^{re.escape(launch[1])} = async_compile.*?^'''.*?$", self.source, re.DOTALL | re.MULTILINE
+        )
         return launch[1], "\n\n".join([*([definition[0]] if definition else []), lines[-1]])
 
     def marked(self, module: ModuleType) -> Callable[[list[Any], Callable[[int, dict[str, Any]], None]], Any]:
@@ -174,7 +178,11 @@ def _copy(graph: fx.Graph) -> fx.Graph:
 def noting(built: Callable[[Lowered, ModuleType], None]) -> Iterator[None]:
     """Tell of each graph that Inductor builds in this block."""
     reinplace, run_node = post_grad.reinplace_inplaceable_ops, GraphLowering.run_node
-    mark_run, free, build = scheduler.BaseSchedulerNode.mark_run, scheduler.Scheduler.free_buffers, GraphLowering.compile_to_module
+    mark_run, free, build = (
+        scheduler.BaseSchedulerNode.mark_run,
+        scheduler.Scheduler.free_buffers,
+        GraphLowering.compile_to_module,
+    )
 
     def before_reinplacing(*arguments: Any) -> None:
         vars(arguments[-1])[_KEPT] = _copy(arguments[-1])

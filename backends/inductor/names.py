@@ -29,7 +29,11 @@ def _child(parent: Any, key: str) -> Any:
     if isinstance(parent, dict):
         return parent.get(key)
     children = vars(parent).get("_modules", {}) if hasattr(parent, "__dict__") else {}
-    return children[key] if key in children else getattr(parent, "__dict__", {}).get(key, getattr(parent, "__self__", None))
+    return (
+        children[key]
+        if key in children
+        else getattr(parent, "__dict__", {}).get(key, getattr(parent, "__self__", None))
+    )
 
 
 def _unwrapped(module: Any) -> Any:
@@ -40,7 +44,9 @@ def module_names(paths: Iterable[str]) -> dict[str | None, str | None]:
     """For the graph that is being called: each path's name, and under None that of the module whose code it is."""
     frames = list(_frames())
     running = [_unwrapped(f.f_locals["self"]) for f in frames if f.f_code is Module._call_impl.__code__]
-    caller = next(f for f in frames if not f.f_globals.get("__name__", "").startswith((__package__, "torch._dynamo.eval")))
+    caller = next(
+        f for f in frames if not f.f_globals.get("__name__", "").startswith((__package__, "torch._dynamo.eval"))
+    )
     found: dict[str | None, Any] = {None: running[0] if running else None}
     roots = running[-1:]
     for path in paths:

@@ -24,12 +24,16 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 class Walk:
-    def __init__(self, lowered: Lowered, arguments: Sequence[Any], auditor: Auditor, place: Callable[[fx.Node], Place]) -> None:
+    def __init__(
+        self, lowered: Lowered, arguments: Sequence[Any], auditor: Auditor, place: Callable[[fx.Node], Place]
+    ) -> None:
         self._lowered, self._auditor, self._place = lowered, auditor, place
         graph, final = lowered.graph, lowered.final
         self._order = {node: position for position, node in enumerate(final.nodes)}
         self._symbols = Memory(graph, arguments, keeps=False)
-        self._written = {base for node in final.nodes if node.target is torch.ops.aten.copy_.default for base in base_of(node)}
+        self._written = {
+            base for node in final.nodes if node.target is torch.ops.aten.copy_.default for base in base_of(node)
+        }
         self._values: dict[fx.Node, Any] = {}
         self._buffers: dict[fx.Node, tuple[str, Tensor]] = {}
         self._targets: dict[fx.Node, Tensor] = {}
@@ -127,7 +131,9 @@ class Walk:
                 return None
         return self._values.get(node)
 
-    def _step(self, targets: Sequence[fx.Node], got: Sequence[Tensor], inlined: Collection[str]) -> tuple[Step, list[fx.Node]]:
+    def _step(
+        self, targets: Sequence[fx.Node], got: Sequence[Tensor], inlined: Collection[str]
+    ) -> tuple[Step, list[fx.Node]]:
         """And the nodes that it computes."""
         given: dict[fx.Node, Any] = {}
         computed: set[fx.Node] = set()
@@ -135,7 +141,9 @@ class Walk:
         while pending:
             if (node := pending.pop()) in given or node in computed:
                 continue
-            is_again = node.name in inlined and node.op == "call_function" and (node in targets or node not in self._drawn)
+            is_again = (
+                node.name in inlined and node.op == "call_function" and (node in targets or node not in self._drawn)
+            )
             is_again &= not isinstance(node.meta.get("val"), torch.SymInt)
             if not is_again and (value := self._known(node)) is not None:
                 given[node] = value
@@ -181,7 +189,9 @@ class Walk:
         name, code = self._lowered.kernel(launches[-1] if launches else mark)
         return WrongKernel(name, code, step, result, self._place(culprit), blame)
 
-    def _interpreted(self, nodes: list[fx.Node], memory: Memory, inlined: Collection[str]) -> Iterable[tuple[fx.Node, str]]:
+    def _interpreted(
+        self, nodes: list[fx.Node], memory: Memory, inlined: Collection[str]
+    ) -> Iterable[tuple[fx.Node, str]]:
         """The verdict on each node as it was lowered, or `library` for one that was lowered to a library call."""
         libraries = {each.node for each in self._lowered.stored if isinstance(each.buffer, ir.ExternKernel)}
         for node in nodes:
@@ -206,7 +216,11 @@ class Walk:
         with self._auditor.working():
             returned: Any = final.output_node().args[0]
             for node, tensor in zip(returned, outputs, strict=True):
-                if isinstance(node, fx.Node) and isinstance(tensor, Tensor) and [*base_of(node)][-1].op == "call_function":
+                if (
+                    isinstance(node, fx.Node)
+                    and isinstance(tensor, Tensor)
+                    and [*base_of(node)][-1].op == "call_function"
+                ):
                     self._judge([node], [tensor.detach()], (), last)
             for node in final.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
                 if (tensor := self._targets.get(node.all_input_nodes[0])) is not None:

@@ -8,6 +8,21 @@ from difftest.aten.source import function_source, literal
 from difftest.aten.traits import is_view
 from difftest.backend.eager import in_eager
 from difftest.backend.failures import is_slip, poisons_device, summary
+from difftest.backend.models import (
+    Auditor,
+    Audits,
+    CompiledModel,
+    CompilesModels,
+    Graph,
+    Model,
+    ModelLab,
+    Place,
+    Step,
+    TriagesModels,
+    WrongKernel,
+    place_of,
+    state_of,
+)
 from difftest.backend.operators import empty_result, foreach_forms, resolve
 from difftest.backend.protocol import (
     Backend,
@@ -21,29 +36,45 @@ from difftest.backend.protocol import (
 )
 from difftest.backend.search import turning_point
 from difftest.backend.triage import Blames, Lab, Reproduces, Script
-from difftest.program import Program
+from difftest.digests import content_digest
+from difftest.program import Mode, Program
+from difftest.results import Result
 from difftest.results.blame import Blame, Stage
 from difftest.results.hello import Feature
 
 __all__ = [
+    "Auditor",
+    "Audits",
     "Backend",
     "Blame",
     "Blames",
+    "CompiledModel",
+    "CompilesModels",
     "Declined",
     "Executable",
     "Failed",
     "Feature",
+    "Graph",
     "HasFeatures",
     "InvalidCall",
     "Lab",
+    "Mode",
+    "Model",
+    "ModelLab",
+    "Place",
     "Program",
     "Reproduces",
+    "Result",
     "Script",
     "Stage",
+    "Step",
     "Target",
+    "TriagesModels",
     "Unavailable",
     "Unsupported",
+    "WrongKernel",
     "bind",
+    "content_digest",
     "empty_result",
     "execute",
     "flatten",
@@ -54,9 +85,11 @@ __all__ = [
     "is_slip",
     "is_view",
     "literal",
+    "place_of",
     "poisons_device",
     "resolve",
     "single_calls",
+    "state_of",
     "summary",
     "to_graph",
     "turning_point",

@@ -49,7 +49,9 @@ class CompiledModel:
 
 
 def state_of(module: torch.nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
+    """Its parameters and buffers, but for those of lazy modules that have no values yet."""
+    state = (*module.named_parameters(), *module.named_buffers())
+    return {name: tensor for name, tensor in state if not torch.nn.parameter.is_lazy(tensor)}
 
 
 @runtime_checkable
@@ -75,7 +77,7 @@ class ModelLab(Protocol):
 class TriagesModels(Protocol):
     def blame_model(self, lab: ModelLab) -> Blame: ...
 
-    def model_script(self, mode: Mode) -> Script:
+    def model_script(self, blame: Blame) -> Script:
         """Its body defines `compile_model(model)`, which may also use `source`, the globals of the model's file."""
 
 
@@ -184,5 +186,6 @@ class Audits(Protocol):
     def auditing(self, auditor_for: Callable[[int, Place], Auditor | None]) -> AbstractContextManager[None]:
         """Look inside whatever is compiled in this block. The kernels must stay as they are.
 
-        Before each call of a graph, ask for its auditor by the graph's number and place. None lets it run unseen.
+        Before each call of a graph, ask for its auditor by the graph's number and by the name and line of its
+        function. None lets it run unseen.
         """

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from difftest import __version__
-from difftest.cli import fuzz
+from difftest.cli import check, fuzz
 from difftest.cli.cache import cache
 from difftest.cli.capture import capture
 from difftest.cli.compare import compare
@@ -31,6 +31,9 @@ for command in (run, traces, report, triage, compare, doctor, cache):
     app.command()(command)
 # Whatever follows the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(capture)
+app.command(
+    "check", help=check.HELP, options_metavar="[OPTIONS] MODEL...", context_settings={"allow_extra_args": True}
+)(run)
 app.command("fuzz", help=fuzz.HELP)(run)
 
 

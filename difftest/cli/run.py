@@ -1,4 +1,4 @@
-"""`difftest run`, and the options that `difftest fuzz` shares with it."""
+"""`difftest run`, and the options that `difftest fuzz` and `difftest check` share with it."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 import typer
 
 from difftest.cache.reuse import Reuse
-from difftest.cli import ending, fuzz, options
+from difftest.cli import check, ending, fuzz, options
 from difftest.cli import selection as select
 from difftest.cli.sweep import Sweep, replay
 from difftest.cli.terminal import Status, complain
@@ -28,6 +28,7 @@ from difftest.runner.cluster.connection import Connection
 from difftest.runner.cluster.pool import ClusterPool, usable
 from difftest.runner.pool import Pool, cores
 from difftest.settings import PROFILES, BackendSpec, Settings
+from difftest.sources.model_files import model_cases
 from difftest.store import RunStore
 from difftest.store.shards import Shard
 
@@ -69,8 +70,9 @@ def run(
     ] = None,
     values: Annotated[str, typer.Option(metavar="A,B", help="The value profiles.")] = ",".join(PROFILES),
     mode: Annotated[
-        str, typer.Option(metavar="A,B", help="eval, train or both. train also runs the backward pass.")
-    ] = "eval",
+        str | None,
+        typer.Option(metavar="A,B", help="eval, train or both. train also runs the backward pass. Default: eval."),
+    ] = None,
     no_timing: Annotated[bool, typer.Option("--no-timing", help="Do not measure speed.")] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Reuse no result, and keep none.")] = False,
     fail_on: ending.FailOnOption = None,
@@ -91,7 +93,13 @@ def run(
     then_triage: Annotated[bool, typer.Option("--triage", help="Afterwards, triage the failures.")] = False,
 ) -> None:
     """Run cases on backends, and write an HTML report."""
-    fuzzing = context.command.name == "fuzz"
+    fuzzing, checking = context.command.name == "fuzz", context.command.name == "check"
+    if checking:
+        given = {"--traces": traces, "--op": op, "--dtype": dtype, "--ray": ray}
+        if flag := next((flag for flag, value in given.items() if value), None):
+            raise UsageError(f"{flag} is for traces, and difftest check does not take it")
+        if not context.args:
+            raise UsageError("give a model: a .py file, a .pt2 archive, or a folder of them")
     if fuzzing and budget is None and limit is None:
         budget = fuzz.BUDGET
     deadline = None if budget is None else time.monotonic() + options.seconds("--budget", budget)
@@ -100,23 +108,27 @@ def run(
     if ray is not None and in_process:
         raise UsageError("--in-process uses no workers, so it cannot go with --ray")
     specs = choose_backends(backends, option or (), setup or ())
-    modes = options.choices("--mode", mode, MODES)
+    modes = options.choices("--mode", mode or ("eval,train" if checking else "eval"), MODES)
+    models = (
+        check.ChosenModels(model_cases(context.args, modes, model or (), case or (), limit, seed)) if checking else None
+    )
     settings = Settings(
         device=device,
         seed=seed,
         dtype=dtype,
         values=options.choices("--values", values, PROFILES),
-        full_size=full_size,
+        full_size=full_size or checking,
         timing=not (no_timing or fuzzing),
         threads=threads or _default_threads(cores()),
         timeout=options.seconds("--timeout", timeout),
         in_process=in_process,
+        warms_up=not checking,
     )
     RunStore.check_writable(out or _HOME)
     _stop_on_signals()
     # A fuzzer's programs are new, a debugger wants the code to run, and a cluster's files cannot be seen from here.
     # Against a baseline, speed is judged too, and only a fresh timing will do.
-    is_plain = not (fuzzing or in_process or ray or no_cache)
+    is_plain = not (fuzzing or checking or in_process or ray or no_cache)
     reuse = Reuse(specs, settings, recalls=baseline is None or no_timing) if is_plain else None
     with (
         nullcontext() if reuse is None else closing(reuse),
@@ -126,7 +138,7 @@ def run(
         if reuse is not None:
             pool.remembered, validator = reuse.hellos(), functools.partial(reuse.problems, pool.problems)
         ops, most = (None, None) if fuzzing else (op, limit)
-        chosen = select.choose(
+        chosen = models or select.choose(
             traces, ops, model, case, most, seed, skip_invalid, validator, ("eval",) if fuzzing else modes
         )
         chosen.shard = part
@@ -142,7 +154,9 @@ def run(
         with closing(RunStore(folder)) as store:
             sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline, reuse), False
             try:
-                if fuzzing:
+                if isinstance(chosen, check.ChosenModels):
+                    check.check(sweep, chosen)
+                elif fuzzing:
                     fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case), modes=modes)
                 else:
                     replay(sweep, chosen)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import typer
 
@@ -61,6 +61,11 @@ class Chosen:
     problems: list[Problem]
     """The bad rows that --skip-invalid left out."""
     shard: Shard | None = None
+    has_users_code: ClassVar[bool] = False
+
+    @property
+    def ids(self) -> list[str]:
+        return [case.id for case in self.cases]
 
     def own_cases(self) -> list[Case]:
         """Those of the shard, in the selection's order.

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from difftest.cache.reuse import Code, Reuse
 from difftest.ci.known import KnownIssue, label
@@ -12,17 +12,30 @@ from difftest.cli.progress import Display
 from difftest.cli.selection import Chosen
 from difftest.cli.terminal import say
 from difftest.program import Program
+from difftest.program.models import Compilable
 from difftest.report.wording import counted
 from difftest.results import CaseRecord, Result
 from difftest.runner.identity import identity, other_variables, record
 from difftest.runner.lane import Sink
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, BackendSpec
-from difftest.sources import Case
+from difftest.sources import Case, Problem
 from difftest.store import RunStore, StoredRun
-from difftest.store.shards import SHARD
+from difftest.store.shards import SHARD, Shard
 
 _CASES_PER_COMMIT = 200
+
+
+class Selection(Protocol):
+    shard: Shard | None
+    has_users_code: ClassVar[bool]
+
+    @property
+    def ids(self) -> list[str]:
+        """Of all its cases, in every shard."""
+
+    @property
+    def problems(self) -> Sequence[Problem]: ...
 
 
 @dataclass
@@ -43,7 +56,7 @@ class Sweep:
         """The backend and profile of each of a case's results."""
         return list(itertools.product(self.pool.hellos, self.pool.settings.values))
 
-    def begin(self, what: str, chosen: Chosen, cases: Sequence[Case], more: Mapping[str, Any]) -> StoredRun:
+    def begin(self, what: str, chosen: Selection, cases: Iterable[CaseRecord], more: Mapping[str, Any]) -> StoredRun:
         """Start or resume the run, and return what its folder held. `more` joins its identity."""
         pool, hello = self.pool, self.pool.hellos[EAGER]
         about = {
@@ -51,11 +64,13 @@ class Sweep:
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "invalid": [str(problem) for problem in chosen.problems],
         }
-        records = {case.id: record(case) for case in cases}
+        records = {case.id: case for case in cases}
         pool.hash_libraries()
-        who = {**identity(pool.settings, self.specs, pool.hellos, chosen.cases), **more}
+        who = {**identity(pool.settings, self.specs, pool.hellos, chosen.ids), **more}
         who |= {SHARD: str(chosen.shard)} if chosen.shard else {}
-        stored = self.store.begin(who, about, records.values(), other_variables(self.specs, pool.hellos))
+        stored = self.store.begin(
+            who, about, records.values(), other_variables(self.specs, pool.hellos, chosen.has_users_code)
+        )
         self.records, self.done = stored.cases | records, {result.key for result in stored.results}
         if self.reuse is not None:
             self.reuse.begin(pool.hellos)
@@ -71,7 +86,7 @@ class Sweep:
 
     def run(
         self,
-        pending: Iterable[tuple[str, Program]],
+        pending: Iterable[tuple[str, Compilable]],
         count: int,
         total: int | None,
         also: Callable[[Sequence[Result]], None] = lambda _: None,
@@ -93,7 +108,7 @@ class Sweep:
                     reuse.collect(results, code)
 
             if reuse is not None and pool.remembered:
-                pending = self._recall(reuse, list(pending), sink)
+                pending = self._recall(reuse, [(c, p) for c, p in pending if isinstance(p, Program)], sink)
                 count = len(pending)
                 pool.revive({name for case, _ in pending for name in (EAGER, *self._lacking(case))})
             pool.run(pending, fresh, min(self.jobs or pool.default_jobs(count), count), self.done, self.deadline)
@@ -119,7 +134,7 @@ def replay(sweep: Sweep, chosen: Chosen) -> None:
     """Run what the store lacks."""
     cases = chosen.own_cases()
     part = f" (shard {chosen.shard} of {len(chosen.cases):,})" if chosen.shard else ""
-    sweep.begin(f"{counted(len(cases), 'case')}{part}", chosen, cases, {})
+    sweep.begin(f"{counted(len(cases), 'case')}{part}", chosen, map(record, cases), {})
     pending = [(c.id, c.program) for c in cases if any((c.id, *slot) not in sweep.done for slot in sweep.slots)]
     sweep.run(pending, len(pending), len(cases))
     if sweep.reuse is not None:

@@ -108,7 +108,10 @@ class Audit:
     def graph_will_run(self, graph: Graph) -> None:
         if not self._compares_graphs:
             self.not_compared.append("its values are special")
-        elif any(isinstance(t, Tensor) and (type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__) for t in graph.inputs):
+        elif any(
+            isinstance(t, Tensor) and (type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__)
+            for t in graph.inputs
+        ):
             self.not_compared.append("an input is a tensor subclass")
         elif any(isinstance(t, Tensor) and (t.layout != torch.strided or t.is_nested) for t in graph.inputs):
             self.not_compared.append("an input is not dense")
@@ -149,7 +152,9 @@ class Audit:
         """The worst that was found, with its place."""
         if self.kernel is not None:
             kernel = self.kernel
-            outcome = replace(Outcome(**vars(kernel.result)), reason=f"in the kernel {kernel.name}, {kernel.result.reason}")
+            outcome = replace(
+                Outcome(**vars(kernel.result)), reason=f"in the kernel {kernel.name}, {kernel.result.reason}"
+            )
             outcome.code = kernel.code
             return placed(outcome, kernel.place, kernel.blame, self._wrong_call, kernel.name)
         if self.graph is not None:

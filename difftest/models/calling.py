@@ -34,7 +34,13 @@ class Item:
     def label(self) -> str:
         name = re.sub(r"\['?(\w+)'?\]", r".\1", self.path).lstrip(".")
         label = name if self.role == "state" else f"{self.role} {name}" if name else f"the {self.role}"
-        return f"the gradient of {label}" if self.is_gradient else f"the module's {name}" if self.role == "state" else label
+        return (
+            f"the gradient of {label}"
+            if self.is_gradient
+            else f"the module's {name}"
+            if self.role == "state"
+            else label
+        )
 
     @property
     def at_start(self) -> "Item":
@@ -83,15 +89,19 @@ def starting(compiled: CompiledModel, calls: Sequence[Arguments]) -> dict[Item, 
     return {item.at_start: t for number, call in enumerate(calls) for item, t in held(compiled, number, call).items()}
 
 
-def step(function: Callable[..., Any], arguments: Arguments, mode: Mode) -> dict[str, Any]:
-    """One call, with its backward pass. It gives the outputs by their paths."""
+def step(
+    function: Callable[..., Any], arguments: Arguments, mode: Mode, cotangents: dict[Any, Tensor]
+) -> dict[str, Any]:
+    """One call, with its backward pass. It gives the outputs by their paths, and keeps the cotangents that it makes."""
     with torch.set_grad_enabled(mode == "train"):
         outputs = dict(leaves(function(*arguments[0], **arguments[1])))
     tensors = [output for output in outputs.values() if isinstance(output, Tensor)]
-    with _disable_current_modes():
-        live = [(y, cotangent(y, n).to(y.device)) for n, y in enumerate(tensors) if y.requires_grad and mode == "train"]
+    live = {(n, y.shape, y.dtype): y for n, y in enumerate(tensors) if y.requires_grad and mode == "train"}
+    for key in live.keys() - cotangents.keys():
+        with _disable_current_modes():
+            cotangents[key] = cotangent(live[key], key[0]).to(live[key].device)
     if live:
-        torch.autograd.backward(*zip(*live, strict=True))
+        torch.autograd.backward(list(live.values()), [cotangents[key] for key in live])
     return outputs
 
 
@@ -121,7 +131,7 @@ def make_calls(
     seen, returned = Seen(), {}
     for number, arguments in enumerate(calls):
         with running(number), compiled.conditions():
-            outputs = {Item(number, "output", path): y for path, y in step(compiled.call, arguments, mode).items()}
+            outputs = {Item(number, "output", path): y for path, y in step(compiled.call, arguments, mode, {}).items()}
             given = held(compiled, number, arguments)
             tensors = {item: _plain(y) for item, y in (given | outputs).items() if isinstance(y, Tensor)}
         seen.values |= {item: output for item, output in outputs.items() if item not in tensors}

@@ -43,13 +43,18 @@ def _is_equal(got: Any, wanted: Any, is_rounded: bool) -> bool:
     return type(got) is type(wanted) and got == wanted
 
 
-def _problems(seen: Seen, expected: Expectation, compiled: CompiledModel) -> Iterator[tuple[Item, Structure | None, str]]:
+def _problems(
+    seen: Seen, expected: Expectation, compiled: CompiledModel
+) -> Iterator[tuple[Item, Structure | None, str]]:
     eager, state = expected.seen, compiled.state() if compiled.state else {}
     ours, theirs = eager.values | eager.tensors, seen.values | seen.tensors
     for item in sorted(ours | theirs, key=lambda item: item.call):
         if item.role == "state" and item.path not in state:
             continue
-        got, wanted = theirs.get(item, None if item.is_gradient else ...), ours.get(item, None if item.is_gradient else ...)
+        got, wanted = (
+            theirs.get(item, None if item.is_gradient else ...),
+            ours.get(item, None if item.is_gradient else ...),
+        )
         kind: Structure | None = "shape"
         if isinstance(got, Tensor) and isinstance(wanted, Tensor):
             if (got.shape, got.dtype) == (wanted.shape, wanted.dtype):
@@ -85,7 +90,8 @@ def _subject(item: Item, position: int) -> Subject:
     return Subject(role=role, position=position)  # type: ignore[typeddict-item]
 
 
-def compare(seen: Seen, expected: Expectation, compiled: CompiledModel) -> Compared:
+def compare(seen: Seen, expected: Expectation, compiled: CompiledModel, patient: bool = True) -> Compared:
+    """Unless it is `patient`, it spends no long analysis on a result that is not plainly right."""
     recording = expected.recording
     for item, value in list(seen.values.items()):
         if isinstance(value, float) and item in expected.seen.tensors and not expected.seen.tensors[item].dim():
@@ -98,7 +104,7 @@ def compare(seen: Seen, expected: Expectation, compiled: CompiledModel) -> Compa
     items, part = [expected.items[n] for n in positions], recording.with_outputs(positions)
     got = [seen.tensors[item] for item in items]
     gradients = sum(item.is_gradient for item in items)
-    outcome = Judgement(part, got, [item.label for item in items], gradients).outcome(thorough=True)
+    outcome = Judgement(part, got, [item.label for item in items], gradients).outcome(thorough=True, patient=patient)
     pairs = zip(got, part.outputs, strict=True)
     figures = [divergence(y, e, Expected(e, None, e.dtype), finite=outcome.verdict != "mismatch") for y, e in pairs]
     if figures:
@@ -115,5 +121,7 @@ def compare(seen: Seen, expected: Expectation, compiled: CompiledModel) -> Compa
         reason = f"{random[0].label} depends on random numbers, and the backend draws its own"
         about, outcome = random[0], replace(outcome, verdict="inconclusive", reason=reason, kind=None, constrained=0.0)
     # Whatever the numbers are, a NaN that eager lacks is no matter of looseness.
-    is_finite = all(all_finite(seen.tensors[item]) or not all_finite(expected.seen.tensors[item]) for item in items + random)
+    is_finite = all(
+        all_finite(seen.tensors[item]) or not all_finite(expected.seen.tensors[item]) for item in items + random
+    )
     return Compared(outcome, about, outcome.verdict == "inconclusive" and is_finite)

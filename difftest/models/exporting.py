@@ -138,9 +138,13 @@ class ExportedModel:
         """The backend's value of every result. Asking for them can change what it fuses."""
         program = export.program
         used = {*program.outputs, *(name for call in program.calls for name in call.uses)}
-        names = tuple(name for call in program.calls if not traits.is_view(call.op) for name in call.names if name in used)
+        names = tuple(
+            name for call in program.calls if not traits.is_view(call.op) for name in call.names if name in used
+        )
         whole = replace(program, outputs=names)
-        found = replace(export, program=whole, executable=self._compiler(whole, copies(tensors))).results(copies(tensors))
+        found = replace(export, program=whole, executable=self._compiler(whole, copies(tensors))).results(
+            copies(tensors)
+        )
         return {name: value for name, value in zip(names, found, strict=True) if isinstance(value, Tensor)}
 
 

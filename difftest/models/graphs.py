@@ -94,7 +94,9 @@ class GraphCall:
                 with _disable_current_modes():
                     roots = [cotangent(y, n).to(y.device) for n, y in enumerate(live)]
                 found = torch.autograd.grad(live, [*leaves.values()], roots, allow_unused=True) if live else ()
-            outputs |= {("input", n): t for n, t in enumerate(given) if isinstance(t, Tensor) and recorder.has_written(t)}
+            outputs |= {
+                ("input", n): t for n, t in enumerate(given) if isinstance(t, Tensor) and recorder.has_written(t)
+            }
             outputs |= {("the gradient of input", n): g for n, g in zip(leaves, found, strict=False) if g is not None}
             recording = recorder.finish(list(outputs.values()))
         if recording.flaw:
@@ -158,7 +160,9 @@ class GraphCall:
         blame = next((blame for blame, side in stages if self._problem(ours, wanted, side)), self.graph.passes)
         del wanted
         size = "is wrong" if error == math.inf else f"is off by {error:.2g} of its norm"
-        return WrongGraph(f"with its graph in f64, {key[0]} {key[1]} of the graph {size}", _place(ours, theirs, key), blame)
+        return WrongGraph(
+            f"with its graph in f64, {key[0]} {key[1]} of the graph {size}", _place(ours, theirs, key), blame
+        )
 
     def _if_narrowed(self, ours: _Side, theirs: _Side) -> WrongGraph | None:
         """A kernel may lose precision. Autograd, which only orders eager's kernels, may not."""

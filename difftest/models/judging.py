@@ -70,7 +70,7 @@ def _analysed(recording: Recording, got: Sequence[Tensor], labels: Sequence[str]
     if outcome.subject is not None:
         outcome.subject = Subject(role="output", position=found.position(outcome.subject))
     is_faithful = outcome.verdict != "mismatch" or all(map(same_bits, replay(recording), eager))
-    return outcome if is_faithful or theirs and judge(theirs, found).verdict == "match" else None
+    return outcome if is_faithful or (theirs and judge(theirs, found).verdict == "match") else None
 
 
 class Judgement:
@@ -96,7 +96,7 @@ class Judgement:
             found.subject = Subject(role="output", position=left[found.subject["position"]])
         return found
 
-    def outcome(self, thorough: bool = False) -> Outcome:
+    def outcome(self, thorough: bool = False, patient: bool = True) -> Outcome:
         """If it is `thorough`, the oracle sees a small program even where it agrees with eager."""
         recording, got, eager = self._recording, self._got, self._recording.outputs
         is_eager, is_small = got is eager, is_quick(recording)
@@ -110,7 +110,7 @@ class Judgement:
         wide = in_f64(recording)
         if not isinstance(wide, str) and self._settle([self._from_f64(wide, n, is_small) for n in self._left]):
             return Outcome("match", constrained=1.0)
-        found = None if isinstance(wide, str) else self._by_oracle()
+        found = self._by_oracle() if (patient or is_small) and not isinstance(wide, str) else None
         return found or self._if_gross(wide)
 
     def _from_f64(self, wide: list[Tensor], n: int, is_small: bool) -> float | None:

@@ -59,7 +59,9 @@ def _from_source(path: str) -> _Loaded:
         return lambda other: (other or source.Repro)(), functools.partial(_reproducer_calls, source)
     needed = ["Model", "get_init_inputs", *["get_inputs"] * (not hasattr(source, "get_calls"))]
     if missing := [name for name in needed if not hasattr(source, name)]:
-        raise BadModel(f"it lacks {' and '.join(missing)}: a model's file defines Model, get_init_inputs and get_inputs")
+        raise BadModel(
+            f"it lacks {' and '.join(missing)}: a model's file defines Model, get_init_inputs and get_inputs"
+        )
 
     def construct(other: Callable[..., Module] | None) -> Module:
         args, kwargs = _arguments(source.get_init_inputs(), "get_init_inputs()")

@@ -77,7 +77,9 @@ class _Bag:
         count, squares, signed, sizes = wanted
         known, slack = self._by_count[count], self._tolerance * squares
         start, stop = (bisect.bisect(known, (count, squares + side * slack)) for side in (-1, 1))
-        return any(abs(p[2] - signed) <= slack and abs(p[3] - sizes) <= self._tolerance * sizes for p in known[start:stop])
+        return any(
+            abs(p[2] - signed) <= slack and abs(p[3] - sizes) <= self._tolerance * sizes for p in known[start:stop]
+        )
 
 
 def first_lost(

@@ -44,7 +44,9 @@ def in_module(root: torch.nn.Module) -> Callable[[], Place]:
                 modules.append(names[id(own)])
                 if own is root:
                     return Place(modules[0], source_of(lines))
-            elif not frame.f_globals.get("__name__", "").startswith(("difftest.", "torch._", "torch.nn.modules.module")):
+            elif not frame.f_globals.get("__name__", "").startswith(
+                ("difftest.", "torch._", "torch.nn.modules.module")
+            ):
                 lines.append((frame.f_code.co_filename, frame.f_lineno))
         return Place()
 

@@ -33,7 +33,9 @@ def _part(program: Program, values: dict[str, Tensor], constants: Collection[str
 
 def whole(recording: Recording) -> Iterator[Part]:
     if not recording.flaw and recording.elements <= _MOST_ELEMENTS:
-        yield from _part(recording.program, dict(zip(dict(recording.program.inputs), recording.inputs, strict=True)), ())
+        yield from _part(
+            recording.program, dict(zip(dict(recording.program.inputs), recording.inputs, strict=True)), ()
+        )
 
 
 def _between(recording: Recording, start: int, stop: int, mode: Mode, constants: Collection[str]) -> Iterator[Part]:
@@ -60,7 +62,9 @@ def around(recording: Recording, module: str | None, mode: Mode, constants: Coll
     names, seen = module.split(".") if module else [], set()
     for depth in reversed(range(len(names) + 1)) if not recording.flaw else ():
         prefix = "".join(f"{name}." for name in names[:depth])
-        inside = [p.module is not None and f"{p.module}.".startswith(prefix) and not p.backward for p in recording.places]
+        inside = [
+            p.module is not None and f"{p.module}.".startswith(prefix) and not p.backward for p in recording.places
+        ]
         if True in inside:
             start = inside.index(True)
             stop = [*inside, False].index(False, start)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 
 from difftest.results.blame import Blame
 from difftest.results.records import Result
-from difftest.results.verdicts import INTERNAL
+from difftest.results.verdicts import BAD_MODEL, INTERNAL
 
 _STORED = tuple(each.name for each in fields(Result))
 
@@ -34,6 +34,11 @@ class Outcome(Result):
 
 def skipped(reason: str, *, transient: bool = False) -> Outcome:
     return Outcome("skipped", reason, fatal=True, transient=transient)
+
+
+def bad_model(reason: str, *, transient: bool = False) -> Outcome:
+    """The model's file cannot be loaded, or eager cannot run it."""
+    return Outcome("skipped", reason, BAD_MODEL, fatal=True, transient=transient)
 
 
 class WorkerLost(Exception):

@@ -8,10 +8,11 @@ from difftest.processes.workers import Worker
 from difftest.program import Program
 from difftest.results.combining import note_agreement
 from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, skipped
+from difftest.results.times import Times
 from difftest.runner.limits import Quiet
 from difftest.settings import EAGER
-from difftest.worker.plan import Source
-from difftest.worker.requests import Check, Expect, Reply, Request, RunEager
+from difftest.worker.plan import Plan, Source
+from difftest.worker.requests import Check, Expect, MakePlan, Reply, Request, RunEager, Time
 
 
 def answer(call: Callable[[], Reply]) -> Reply | Outcome:
@@ -44,6 +45,17 @@ class Draws:
         self._crew, self._program, self._rerun = crew, program, rerun
         self.ended: dict[str, Outcome] = {}
         """The backends that can run no more of this program's draws."""
+
+    def plan(self) -> Plan | Outcome:
+        """Or the reason why the case cannot run."""
+        try:
+            plan = self._crew.call(EAGER, MakePlan(self._program, resized=bool(self._crew.dynamic)))
+        except WorkerLost as lost:
+            return skipped(f"torch cannot work out the program's shapes: {lost}", transient=True)
+        return plan
+
+    def timing(self, against_eager: bool) -> Request[Times | Outcome]:
+        return Time(self._program, against_eager)
 
     def run(self, source: Source, others: list[str]) -> dict[str, Outcome] | Outcome:
         """Each backend's outcome, or the reason why this draw tests nothing."""

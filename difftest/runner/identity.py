@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from difftest.cache.environment import steering, variables
 from difftest.cache.installation import build
+from difftest.digests import content_digest
 from difftest.program import format_program
 from difftest.registry import is_bundled
 from difftest.results import CaseRecord
@@ -13,29 +13,32 @@ from difftest.results.hello import Hello
 from difftest.runner.user_files import backend_files, setup_files
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.sources import Case
+from difftest.sources.model_files import ModelCase
 from difftest.store.identity import Identity
 
 
-def file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]
+def setup_digests(specs: Sequence[BackendSpec]) -> dict[str, str]:
+    """For each setup file, one hash of it and of what it imports from its folder."""
+    found = {path: setup_files(path) for spec in specs for path in spec.setup}
+    return {path: content_digest(*(files[name] for name in sorted(files))) for path, files in found.items()}
 
 
 def _code(spec: BackendSpec, hello: Hello) -> dict[str, str]:
     """A hash of each library and of each of the user's files. A version number misses an edit."""
-    files = (each for found in (backend_files(spec), *setup_files(spec)) for each in found.items())
-    return hello.code | hello.other_code | {name: hashlib.sha256(content).hexdigest()[:12] for name, content in files}
+    files = {name: content_digest(content) for name, content in backend_files(spec).items()}
+    return hello.code | hello.other_code | files
 
 
-def other_variables(specs: Sequence[BackendSpec], hellos: Mapping[str, Hello]) -> dict[str, str]:
+def other_variables(specs: Sequence[BackendSpec], hellos: Mapping[str, Hello], has_models: bool) -> dict[str, str]:
     """What else must not change before a run is resumed. A user's code may read any variable."""
     has_other_code = not all(map(is_bundled, specs)) or any(hello.other_code for hello in hellos.values())
-    return variables() if has_other_code else {}
+    return variables() if has_other_code or has_models else {}
 
 
 def identity(
-    settings: Settings, specs: Sequence[BackendSpec], hellos: Mapping[str, Hello], cases: Sequence[Case]
+    settings: Settings, specs: Sequence[BackendSpec], hellos: Mapping[str, Hello], ids: Sequence[str]
 ) -> Identity:
-    selection = hashlib.sha256(" ".join(sorted(case.id for case in cases)).encode()).hexdigest()[:10]
+    selection = hashlib.sha256(" ".join(sorted(ids)).encode()).hexdigest()[:10]
     return {
         "difftest build": build(),
         "backends": list(hellos),
@@ -43,7 +46,7 @@ def identity(
         "code": {spec.label: _code(spec, hellos[spec.label]) for spec in specs if spec.label in hellos},
         "environment": steering(),
         "options": {spec.label: dict(spec.options) for spec in specs if spec.options},
-        "setup": {path: file_digest(path) for spec in specs for path in spec.setup},
+        "setup": setup_digests(specs),
         "device": hellos[EAGER].device,
         "hardware": hellos[EAGER].hardware,
         "numerics": hellos[EAGER].settings,
@@ -53,7 +56,7 @@ def identity(
         "full-size": settings.full_size,
         "timing": settings.timing,
         "threads": settings.threads,
-        "cases": f"{len(cases)} cases, {selection}",
+        "cases": f"{len(ids)} cases, {selection}",
     }
 
 
@@ -72,3 +75,7 @@ def record(case: Case) -> CaseRecord:
         case.synthetic,
         case.program.mode,
     )
+
+
+def model_record(case: ModelCase) -> CaseRecord:
+    return CaseRecord(case.id, case.text, [], case.name, mode=case.file.mode, file=case.file.path)

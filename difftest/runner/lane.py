@@ -6,17 +6,19 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from difftest.program import Program
+from difftest.program.models import Compilable, ModelFile
 from difftest.registry import is_bundled
 from difftest.results import INTERNAL, Result
 from difftest.results.combining import combined, is_lasting, may_have_corrupted, weakness
-from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, skipped
+from difftest.results.outcomes import Outcome, WorkerLost, bad_model, skipped
 from difftest.results.times import Times
 from difftest.results.verdicts import JUDGED
 from difftest.runner.draws import Crew, Draws, answer
 from difftest.runner.limits import Memory
+from difftest.runner.model_draws import ModelDraws
 from difftest.settings import EAGER, Settings
 from difftest.worker.plan import Plan, Source
-from difftest.worker.requests import TRIVIAL, Compile, MakePlan, Release, Time
+from difftest.worker.requests import TRIVIAL, Compile, Release, Time
 
 Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
 # Told when a case has ended: the backends whose results another run would repeat.
@@ -31,10 +33,17 @@ class Lane(Crew):
     witness: Witness | None = None
     floors: dict[str, Times] = field(default_factory=dict)
     """Each backend's timing of a trivial op. Only eager's side, if it cannot run that op."""
+    model: str | None = None
+    """The file that its workers have last run."""
 
-    def run(self, case: str, program: Program, done: Collection[tuple[str, str, str]], sink: Sink) -> None:
+    def run(self, case: str, program: Compilable, done: Collection[tuple[str, str, str]], sink: Sink) -> None:
         """Give the sink each result of the case that is not `done`, a profile at a time."""
-        for label in self.workers if self.settings.timing else ():
+        # A model's file may have changed anything in its processes.
+        path = program.path if isinstance(program, ModelFile) else None
+        for worker in self.workers.values() if self.model not in (None, path) and not self.settings.in_process else ():
+            worker.stop()
+        self.model = path
+        for label in self.workers if self.settings.timing and path is None else ():
             if any((case, label, profile) not in done for profile in self.settings.values):
                 self._find_floor(label)
         _CaseRun(self, case, program, done, sink).run()
@@ -64,10 +73,10 @@ def _cites_others(found: Mapping[str, Outcome], wanted: Collection[str]) -> bool
 
 class _CaseRun:
     def __init__(
-        self, lane: Lane, case: str, program: Program, done: Collection[tuple[str, str, str]], sink: Sink
+        self, lane: Lane, case: str, program: Compilable, done: Collection[tuple[str, str, str]], sink: Sink
     ) -> None:
         self._lane, self._case, self._program, self._done, self._sink = lane, case, program, done, sink
-        self._draws = Draws(lane, program)
+        self._draws = ModelDraws(lane, program) if isinstance(program, ModelFile) else Draws(lane, program)
         self._ended = self._draws.ended
         self._speed: dict[str, Times | None] = {}
         self._plan = Plan()
@@ -77,24 +86,28 @@ class _CaseRun:
 
     def run(self) -> None:
         lane = self._lane
-        try:
-            self._plan = lane.call(EAGER, MakePlan(self._program, resized=bool(lane.dynamic)))
-        except InternalFault as fault:
-            self._end_all(fault.outcome)
-        except WorkerLost as lost:
-            self._end_all(skipped(f"torch cannot work out the program's shapes: {lost}", transient=True))
+        planned = answer(self._draws.plan)
+        if isinstance(planned, Outcome):
+            self._end_all(planned)
+        else:
+            self._plan = planned
         if self._plan.refusal:
             self._end_all(skipped(self._plan.refusal))
         elif self._plan.memory > lane.memory.capacity:
             need, room = (amount / 2**30 for amount in (self._plan.memory, lane.memory.capacity))
             size = f"{self._plan.elements:,} elements need about {need:,.1f} GiB to check"
-            self._end_all(skipped(f"too large: {size}, and {room:,.1f} are free", transient=True))
+            reason, program = f"too large: {size}, and {room:,.1f} are free", self._program
+            self._end_all(
+                bad_model(f"{program.path}: {reason}", transient=True)
+                if isinstance(program, ModelFile)
+                else skipped(reason, transient=True)
+            )
         with lane.memory.reserve(0 if self._ended else self._plan.memory):
             for profile in lane.settings.values:
                 wanted = [label for label in lane.workers if (self._case, label, profile) not in self._done]
                 if wanted:
                     self._profile(profile, wanted)
-            if lane.witness is not None:
+            if lane.witness is not None and isinstance(self._program, Program):
                 with lane.quiet.working():
                     lane.witness(self._case, self._program, lane.workers.keys() - self._doubtful)
             for label in self._speed if lane.device == "cuda" or lane.settings.full_size else ():
@@ -176,7 +189,7 @@ class _CaseRun:
         if result.verdict in JUDGED:
             result.weak = weak
             if (times := self._speed.get(label)) is not None:
-                times.fill(result, lane.floors[label])
+                times.fill(result, lane.floors.get(label, Times()))
         return result
 
     def _time(self, outcomes: dict[str, Outcome], eager_works: bool) -> None:
@@ -187,11 +200,11 @@ class _CaseRun:
         with self._lane.quiet.timing():
             for label in labels:
                 call = self._lane.workers[label].call
-                timed = answer(functools.partial(call, Time(self._program, eager_works)))
+                timed = answer(functools.partial(call, self._draws.timing(eager_works)))
                 if isinstance(timed, Outcome):
                     self._doubtful.add(label)
                     if timed.verdict == "crash" and eager_works and label != EAGER:  # eager ran in that process too
-                        timed = answer(functools.partial(call, Time(self._program, against_eager=False)))
+                        timed = answer(functools.partial(call, self._draws.timing(against_eager=False)))
                 if isinstance(timed, Times):
                     self._speed[label] = timed
                 elif outcomes[label].verdict != "mismatch":

@@ -5,11 +5,11 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from difftest.cache.folder import kernels_bound
 from difftest.cache.installation import code_of_libraries
@@ -18,6 +18,7 @@ from difftest.errors import UsageError
 from difftest.processes.nursery import Nursery, Stopped
 from difftest.processes.workers import LocalWorker, ProcessWorker, Worker
 from difftest.program import Program
+from difftest.program.models import Compilable, ModelFile
 from difftest.results.hello import Hello
 from difftest.results.outcomes import InternalFault, WorkerLost
 from difftest.runner.gpus import VISIBLE, GpuMemory, visible_gpus
@@ -26,6 +27,7 @@ from difftest.runner.limits import Memory, Quiet, available_memory
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.worker.requests import DeviceMemory, Validate
 
+Item = TypeVar("Item")
 _WORKER_BYTES = 2**29
 # Starting a lane costs about as much as this many cases.
 _CASES_PER_LANE = 12
@@ -61,16 +63,27 @@ def in_threads(tasks: Sequence[Callable[[], None]]) -> None:
             raise error
 
 
-class Feed:
+def _by_file(cases: Iterable[tuple[str, Compilable]]) -> Iterator[list[tuple[str, Compilable]]]:
+    """A model's modes stay together, so that one set of workers serves both. No program waits for the next."""
+    models: dict[str, list[tuple[str, Compilable]]] = {}
+    for case in cases:
+        if isinstance(case[1], ModelFile):
+            models.setdefault(case[1].path, []).append(case)
+        else:
+            yield [case]
+    yield from models.values()
+
+
+class Feed(Generic[Item]):
     """Hands each case to one of several threads, and none after `deadline`, a time on the monotonic clock."""
 
-    def __init__(self, cases: Iterable[tuple[str, Program]], deadline: float | None) -> None:
+    def __init__(self, cases: Iterable[Item], deadline: float | None) -> None:
         self._pending, self._deadline, self._mutex = iter(cases), deadline, threading.Lock()
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> tuple[str, Program]:
+    def __next__(self) -> Item:
         if self._deadline is not None and time.monotonic() >= self._deadline:
             raise StopIteration
         with self._mutex:
@@ -253,18 +266,19 @@ class Pool:
 
     def run(
         self,
-        cases: Iterable[tuple[str, Program]],
+        cases: Iterable[tuple[str, Compilable]],
         sink: Sink,
         jobs: int = 1,
         done: Collection[tuple[str, str, str]] = (),
         deadline: float | None = None,
     ) -> None:
         """Run the cases in order. None is started after `deadline`, a time on the monotonic clock."""
-        pending = Feed(cases, deadline)
+        pending = Feed(_by_file(cases), deadline)
 
         def feed(lane: Lane) -> None:
-            for case in pending:
-                lane.run(*case, done, sink)
+            for group in pending:
+                for case in group:
+                    lane.run(*case, done, sink)
 
         self.each_lane(jobs, feed)
 

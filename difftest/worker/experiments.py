@@ -50,45 +50,27 @@ def as_given(features: Collection[Feature], program: Program, drawn: ReferenceDr
     return program.at(last.number).inlined(), ReferenceDraw(drawn.which, [replace(last, number=0)])
 
 
-class WorkerLab:
-    """A `Lab`. Before each step it writes down what a death would mean, for the process that comes after."""
+class Notes:
+    """Before each step it writes down what a death would mean, for the process that comes after."""
 
-    def __init__(self, service: Service, program: Program, drawn: ReferenceDraw, result: Result, file: Path) -> None:
-        self.program, self._drawn = as_given(service.features, program, drawn)
-        self.result, self.verdict = result, result.verdict
-        self._service, self._file = service, file
+    def __init__(self, result: Result, file: Path) -> None:
+        self.result, self.verdict, self._file = result, result.verdict, file
         self.notebook = Notebook.read(file)
 
     def _save(self) -> None:
         self._file.write_bytes(pickle.dumps(self.notebook))
 
-    def inputs(self) -> list[Any]:
-        return self.calls()[0]
-
-    def calls(self) -> list[list[Any]]:
-        return [self._service.harness.arguments(self.program.at(c.number), c.tensors) for c in self._drawn.calls]
-
-    def fails(self, name: str, build: Callable[[], Executable], *, keeps_layout: bool | None = None) -> bool | None:
+    def experiment(self, name: str, attempt: Callable[[], Result]) -> bool | None:
         experiments = self.notebook.experiments
         if name not in experiments:
             dies = self.verdict in ("crash", "timeout") or None
             experiments[name] = Experiment(name, dies, "the process died or ran out of time")
             self._save()
-            found = self._try(build, keeps_layout)
+            found = attempt()
             answer = False if found.verdict in PASSED else Symptom.of(self.result).resembles(Symptom.of(found)) or None
             experiments[name] = Experiment(name, answer, found.verdict + (f": {found.reason}" if found.reason else ""))
             self._save()
         return experiments[name].fails
-
-    def _try(self, build: Callable[[], Executable], keeps_layout: bool | None) -> Result:
-        service, harness = self._service, self._service.harness
-        compilation = Compilation(harness, self.program, lambda *_: build(), service.features)
-        # An adapter's own interpreters and variants may well raise, which decides nothing.
-        harness.owns_slips = False
-        try:
-            return worst_of([outcome for _, outcome in service.outcomes(compilation, self._drawn.calls, keeps_layout)])
-        finally:
-            harness.owns_slips = True
 
     def recall(self, name: str, find: Callable[[], Fact]) -> Fact | None:
         facts = self.notebook.facts
@@ -99,6 +81,34 @@ class WorkerLab:
             self._save()
         found: Fact | None = facts[name]
         return found
+
+
+class WorkerLab(Notes):
+    """A `Lab`."""
+
+    def __init__(self, service: Service, program: Program, drawn: ReferenceDraw, result: Result, file: Path) -> None:
+        super().__init__(result, file)
+        self.program, self._drawn = as_given(service.features, program, drawn)
+        self._service = service
+
+    def inputs(self) -> list[Any]:
+        return self.calls()[0]
+
+    def calls(self) -> list[list[Any]]:
+        return [self._service.harness.arguments(self.program.at(c.number), c.tensors) for c in self._drawn.calls]
+
+    def fails(self, name: str, build: Callable[[], Executable], *, keeps_layout: bool | None = None) -> bool | None:
+        return self.experiment(name, lambda: self._try(build, keeps_layout))
+
+    def _try(self, build: Callable[[], Executable], keeps_layout: bool | None) -> Result:
+        service, harness = self._service, self._service.harness
+        compilation = Compilation(harness, self.program, lambda *_: build(), service.features)
+        # An adapter's own interpreters and variants may well raise, which decides nothing.
+        harness.owns_slips = False
+        try:
+            return worst_of([outcome for _, outcome in service.outcomes(compilation, self._drawn.calls, keeps_layout)])
+        finally:
+            harness.owns_slips = True
 
 
 @dataclass(frozen=True)

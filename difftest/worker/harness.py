@@ -1,5 +1,6 @@
 """Calling a backend: its copies of the inputs, the phase that a failure belongs to, and what it gave back."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from difftest.inputs.scaling import BUDGET
 from difftest.oracle.expected import Observation
 from difftest.oracle.judge.outputs import comparable
 from difftest.program import Program
-from difftest.results.outcomes import Poisoned
+from difftest.results.outcomes import InternalFault, Poisoned
 from difftest.results.verdicts import Phase
 from difftest.settings import Settings
 from difftest.worker import numerics
@@ -35,6 +36,9 @@ class Harness:
         """Whether an error in a bundled adapter's own code is a fault of difftest, and no verdict."""
         self.is_disturbed = False
         """Whether a case has changed the numeric settings. Threads that started meanwhile may keep them for good."""
+        self.paused = 0.0
+        """The seconds of all interludes."""
+        self._phase: Phase = "being checked"
         self._ours = self._at_start = self._theirs = numerics.current()
 
     def backend_started(self) -> None:
@@ -56,6 +60,7 @@ class Harness:
 
     @contextmanager
     def backend_work(self, phase: Phase) -> Iterator[None]:
+        self._phase = phase
         self.announce(phase)
         numerics.change(self._ours, self._theirs)
         try:
@@ -63,6 +68,8 @@ class Harness:
             self.synchronise()
         except (Exception, SystemExit, KeyboardInterrupt, GeneratorExit) as error:
             if isinstance(error, KeyboardInterrupt) and self.settings.in_process:
+                raise
+            if isinstance(error, InternalFault):
                 raise
             if is_out_of_room(error):
                 raise UsageError(f"a disk is full: {summary(error)}. Make room, then run it again.") from None
@@ -76,18 +83,21 @@ class Harness:
             self.is_disturbed |= self._theirs != self._at_start
             numerics.change(self._theirs, self._ours)
             torch.set_num_threads(self.settings.threads)
-            self.announce("being checked")
+            self._phase = "being checked"
+            self.announce(self._phase)
 
     @contextmanager
     def interlude(self) -> Iterator[None]:
         """difftest's own work in the middle of the backend's, on neither its clock nor its numeric settings."""
+        began = time.perf_counter()
         self.announce("being checked")
         numerics.change(theirs := numerics.current(), self._ours)
         try:
             yield
         finally:
             numerics.change(numerics.current(), theirs)
-            self.announce("running")
+            self.announce(self._phase)
+            self.paused += time.perf_counter() - began
 
     def synchronise(self) -> None:
         if self.device == "cuda":

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from difftest.cache.kernels import use_kernel_cache
 from difftest.errors import UsageError, full_disk
-from difftest.results.outcomes import Poisoned
+from difftest.results.outcomes import InternalFault, Poisoned
 from difftest.worker.replies import Answer, DeviceLost, Fault, Progress, Refusal
 from difftest.worker.requests import Request
 
@@ -44,6 +44,8 @@ def _reply(request: Request[Any], service: "Service") -> Answer | DeviceLost | F
         return Answer(request.answer(service), service.harness.is_disturbed)
     except Poisoned as error:
         return DeviceLost(str(error))
+    except InternalFault as fault:
+        return Fault(str(fault))
     except Exception as error:
         refusal = error if isinstance(error, UsageError) else full_disk(error)
         return Fault(traceback.format_exc()) if refusal is None else Refusal(str(refusal))

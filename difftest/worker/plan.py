@@ -17,3 +17,5 @@ class Plan:
     elements: int | None = None
     budget: int | None = None
     refusal: str | None = None
+    is_fixed: bool = False
+    """Whether every draw has the same values."""
