@@ -4,9 +4,11 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.utils import counters
+from torch._functorch import config as aot_config
 from torch._inductor import config as inductor_config
 
 from difftest.backend import CompiledModel, Declined, Model, Script, Target, Unsupported, literal, state_of
@@ -23,6 +25,14 @@ def _counts() -> tuple[int, int]:
     return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
 
 
+@contextmanager
+def graph_caches() -> Iterator[None]:
+    """A worker's environment forces them off, which only their entries in torch's settings can undo."""
+    entries = inductor_config._config["fx_graph_cache"], aot_config._config["enable_autograd_cache"]  # type: ignore[attr-defined]
+    with patch.object(entries[0], "env_value_force", True), patch.object(entries[1], "env_value_force", True):
+        yield
+
+
 def compiled_model(model: Model, under: Conditions = nullcontext, **settings: Any) -> CompiledModel:
     """Some bugs live in the caches of graphs. A tag keeps each compilation from finding another's entries."""
     is_frozen, tag, counts = freezes(settings.get("options")), uuid.uuid4().hex, [0, 0]
@@ -34,6 +44,7 @@ def compiled_model(model: Model, under: Conditions = nullcontext, **settings: An
     def conditions() -> Iterator[None]:
         before = _counts()
         with (
+            graph_caches(),
             under(),
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             torch._dynamo.config.patch(recompile_limit=max(_RECOMPILES, torch._dynamo.config.recompile_limit)),

@@ -16,7 +16,6 @@ from difftest.backend import (
     CompiledModel,
     Executable,
     Lab,
-    Mode,
     Model,
     ModelLab,
     Program,

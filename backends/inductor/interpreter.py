@@ -22,12 +22,21 @@ from torch._inductor.virtualized import OpsWrapper, V
 
 _MOST_ITERATIONS = 2**24
 
-_AS_IN_TORCH = """abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil copysign cos cosh eq erf erfc erfinv exp exp2 expm1 floor fmod ge gt hypot
-    isinf isnan ldexp le lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor lt maximum minimum
-    mul ne neg nextafter pow reciprocal relu remainder round rsqrt sigmoid sign signbit sin sinh sqrt square sub tan
-    tanh trunc"""
+_AS_IN_TORCH = """abs add bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil
+    copysign eq floor fmod ge gt isinf isnan ldexp le logical_and logical_not logical_or logical_xor lt maximum minimum
+    mul ne neg nextafter pow reciprocal relu remainder round sign signbit sqrt square sub trunc"""
+_TRANSCENDENTAL = """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp exp2 expm1 hypot lgamma log
+    log10 log1p log2 rsqrt sigmoid sin sinh tan tanh"""
+
+
+def _rounded_once(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Eager's own last bit depends on where an element lies in a vector, which is a matter of code generation."""
+    is_single = all(operand.dtype == torch.float32 for operand in operands)
+    return function(*(operand.double() for operand in operands)).float() if is_single else function(*operands)
+
+
 _POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in _AS_IN_TORCH.split()} | {
+    **{name: functools.partial(_rounded_once, getattr(torch, name)) for name in _TRANSCENDENTAL.split()},
     "and_": torch.bitwise_and,
     "or_": torch.bitwise_or,
     "xor": torch.bitwise_xor,

@@ -114,9 +114,16 @@ class Lowered:
             for name in (name for output in operation.get_outputs() for name in output.get_mutation_names()):
                 writers.setdefault(name, []).append((position, operation))
         gone, overwritten = {*graph.removed_buffers, *graph.inplaced_to_remove}, _overwritten(graph.module.graph)
+        copies: dict[str, Any] = {}
+        for buffer in graph.buffers:
+            if isinstance(buffer, ir.ComputedBuffer) and isinstance(buffer.data, ir.Pointwise) and buffer.origin_node:
+                copies.setdefault(buffer.origin_node.name, buffer)
         found: dict[str, Stored] = {}
         for node in self.final.nodes:
             buffer, view = _unwrapped(self.boxes.get(node.name))
+            # A library call may get a value only as a copy, in the layout that it wants.
+            copy = copies.get(node.name) if isinstance(buffer, ir.Pointwise) else None
+            buffer = copy if copy is not None and list(copy.get_size()) == list(buffer.get_size()) else buffer
             if node.name in overwritten or not isinstance(node.meta.get("val"), Tensor):
                 continue
             if not isinstance(buffer, ir.OperationBuffer) or (name := buffer.get_name()) in gone or name in found:

@@ -41,8 +41,8 @@ class Audit:
         self.not_compared: list[str] = []
         self.fault: str | None = None
         self.kernel: WrongKernel | None = None
-        self.graph: tuple[GraphCall, WrongGraph] | None = None
-        self._wrong_call = 0
+        self.graph: WrongGraph | None = None
+        self._kernel_call = self._graph_call = 0
         self._imprecise: tuple[Result, Place] | None = None
         self._layers: dict[tuple[str | None, bool], Layer] = {}
         self._pending: list[tuple[int, GraphCall]] = []
@@ -56,7 +56,8 @@ class Audit:
             for device in ("cpu", *["cuda"] * len(devices)):
                 stack.enter_context(torch.autocast(device, enabled=False))
             # The model's own hooks, such as those of checkpointing, count the tensors that they are given.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+            if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
             try:
                 yield
             except Exception as error:
@@ -102,8 +103,7 @@ class Audit:
 
     def kernel_is_wrong(self, describe: Callable[[], WrongKernel]) -> None:
         if self.kernel is None:
-            self.kernel = describe()
-            self._wrong_call = self._wrong_call if self.graph else self.call
+            self.kernel, self._kernel_call = describe(), self.call
 
     def graph_will_run(self, graph: Graph) -> None:
         if not self._compares_graphs:
@@ -137,7 +137,7 @@ class Audit:
         else:
             self.graphs += 1
             if found is not None:
-                self.graph, self._wrong_call = (call, found), self._wrong_call if self.kernel else number
+                self.graph, self._graph_call = found, number
 
     @property
     def doubt(self) -> str | None:
@@ -150,16 +150,17 @@ class Audit:
 
     def finding(self) -> Outcome | None:
         """The worst that was found, with its place."""
-        if self.kernel is not None:
+        # Kernels are held to what their graph was compiled for, so a wrong graph may be why one is wrong.
+        if self.kernel is not None and (self.graph is None or self._kernel_call < self._graph_call):
             kernel = self.kernel
             outcome = replace(
                 Outcome(**vars(kernel.result)), reason=f"in the kernel {kernel.name}, {kernel.result.reason}"
             )
             outcome.code = kernel.code
-            return placed(outcome, kernel.place, kernel.blame, self._wrong_call, kernel.name)
+            return placed(outcome, kernel.place, kernel.blame, self._kernel_call, kernel.name)
         if self.graph is not None:
-            wrong = self.graph[1]
-            return placed(Outcome("mismatch", wrong.reason), wrong.place, wrong.blame, self._wrong_call)
+            wrong = self.graph
+            return placed(Outcome("mismatch", wrong.reason), wrong.place, wrong.blame, self._graph_call)
         if self._imprecise is not None:
             return placed(Outcome(**vars(self._imprecise[0])), self._imprecise[1], None, None)
         return None
