@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -23,6 +23,9 @@ def operators(program: Program) -> str:
 class Trials(Protocol):
     """One failure, to be compiled again with other settings of torch.compile."""
 
+    uses_caches: ClassVar[bool]
+    """Whether it was found with the caches of whole graphs on."""
+
     @property
     def is_one_graph(self) -> bool: ...
 
@@ -38,6 +41,7 @@ class Trials(Protocol):
 class ProgramTrials:
     lab: Lab
     device: str
+    uses_caches: ClassVar[bool] = False
 
     @property
     def is_one_graph(self) -> bool:
@@ -68,6 +72,7 @@ class ProgramTrials:
 @dataclass(frozen=True)
 class ModelTrials:
     lab: ModelLab
+    uses_caches: ClassVar[bool] = True
     is_one_graph = False
 
     def fails(self, name: str, under: Conditions = nullcontext, **settings: Any) -> bool | None:

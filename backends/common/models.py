@@ -26,10 +26,10 @@ def _counts() -> tuple[int, int]:
 
 
 @contextmanager
-def graph_caches() -> Iterator[None]:
+def graph_caches(of_autograd: bool = True) -> Iterator[None]:
     """A worker's environment forces them off, which only their entries in torch's settings can undo."""
     entries = inductor_config._config["fx_graph_cache"], aot_config._config["enable_autograd_cache"]  # type: ignore[attr-defined]
-    with patch.object(entries[0], "env_value_force", True), patch.object(entries[1], "env_value_force", True):
+    with patch.object(entries[0], "env_value_force", True), patch.object(entries[1], "env_value_force", of_autograd):
         yield
 
 

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, fx
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
@@ -22,6 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.backend import Auditor, Blame, Graph, Place, place_of
 
+from ..common.models import graph_caches
 from .lowered import Lowered, noting
 from .names import module_names
 from .nodes import constants, run_graph
@@ -45,6 +47,7 @@ class _Traced:
     module: fx.GraphModule
     compiled: Callable[..., Sequence[Any]]
     paths: set[str]
+    is_cached: bool
     calls: int = 0
     parts: list[Lowered] = field(default_factory=list)
     """Those of its forward and backward graphs that have run."""
@@ -73,6 +76,10 @@ class _Follower(fx.Interpreter):
         return super().run_node(n)
 
 
+def _cache_hits() -> int:
+    return int(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"])
+
+
 def _conditions() -> Callable[[], Any]:
     """Those of now, for later."""
     gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -93,7 +100,7 @@ def _staged(module: fx.GraphModule, decomposes: bool, **partitioning: Any) -> Ca
 
     def run(*inputs: Any) -> Sequence[Any]:
         own = fx.GraphModule(module, copy.deepcopy(module.graph))
-        with _disable_current_modes(), torch._functorch.config.patch(enable_autograd_cache=False):
+        with _disable_current_modes(), graph_caches(of_autograd=False):
             compiled = aot_module_simplified(
                 own,
                 inputs,
@@ -136,7 +143,9 @@ class Hooks:
                 output.root_tx.f_code.co_qualname,
                 f"{output.root_tx.f_code.co_filename}:{output.root_tx.f_code.co_firstlineno}",
             )
-            traced = _Traced(next(self._numbers), place, kept, compile_graph(output, module, inputs), paths)
+            hits = _cache_hits()
+            compiled = compile_graph(output, module, inputs)
+            traced = _Traced(next(self._numbers), place, kept, compiled, paths, _cache_hits() > hits)
             return lambda *arguments: self._call_traced(traced, arguments)
 
         def on_load(key: str, *arguments: Any, **options: Any) -> ModuleType:
@@ -206,7 +215,7 @@ class Hooks:
                 (_DECOMPOSITION, _staged(module, True, compiler="inductor")),
             ],
             # The stages are made for this call's inputs, so they say nothing of a graph that was made for others.
-            passes=_PASS if traced.calls == 1 else None,
+            passes=_PASS if traced.calls == 1 and not traced.is_cached else None,
             place=lambda: Place() if follower.node is None else call.place(follower.node),
             conditions=conditions,
             comparing=interpreting,

@@ -15,6 +15,7 @@ from torch._inductor import config
 from difftest.backend import Blame, Stage, turning_point
 
 from ..common.blame import DYNAMO, Trials, fails_in_dynamo, only_with
+from ..common.models import graph_caches
 from .interpreter import OutOfBounds, interpreting
 from .switches import Part, Survey, survey, switched
 
@@ -116,7 +117,7 @@ class Inquiry:
 
     def _in_inductor(self) -> Blame:
         if not self._fails("Inductor, without its caches of graphs"):
-            return _blame("unknown", "the failure does not recur when compiled afresh: it is flaky, or a cache's fault")
+            return self._cache()
         found = self.survey()
         graph_fails = self._fails("no lowerings", lambda part: part.kind == "lowering")
         if graph_fails and (blame := self._graph_pass(found, lowered=False)):
@@ -134,6 +135,16 @@ class Inquiry:
         if loops_fail or (found.is_lowered and not found.has_loops):
             return _blame("lowering", where, guilty)
         return _blame("unknown", f"{where}, or the code generated for it: falling back to eager's kernel cures it")
+
+    def _cache(self) -> Blame:
+        def fails(name: str, of_autograd: bool) -> bool | None:
+            return self._trials.fails(name, functools.partial(graph_caches, of_autograd), **self._settings())
+
+        if not self._trials.uses_caches or not fails("with both caches of graphs", True):
+            return _blame("unknown", "the failure does not recur when compiled afresh: it is flaky")
+        if fails("without AOTAutograd's cache", False) is False:
+            return _blame("aot-autograd", "AOTAutograd's cache: it gives a graph what was compiled for another")
+        return _blame("backend", "Inductor's cache of graphs: it gives a graph what was compiled for another")
 
     def _settings(self) -> dict[str, Any]:
         return {"dynamic": self._dynamic, "options": self._options}

@@ -89,6 +89,8 @@ class Lowered:
     """What each node was lowered to, by name."""
     counts: dict[str, int] = field(default_factory=dict)
     """How many operations there were by then."""
+    copies: list[tuple[Any, Any]] = field(default_factory=list)
+    """Values that a library call gets as a copy, in the layout that it wants, each with that copy."""
     marks: list[list[scheduler.BaseSchedulerNode]] = field(default_factory=lambda: [[]])
     """What has run just before each mark."""
     source: str = ""
@@ -114,16 +116,12 @@ class Lowered:
             for name in (name for output in operation.get_outputs() for name in output.get_mutation_names()):
                 writers.setdefault(name, []).append((position, operation))
         gone, overwritten = {*graph.removed_buffers, *graph.inplaced_to_remove}, _overwritten(graph.module.graph)
-        copies: dict[str, Any] = {}
-        for buffer in graph.buffers:
-            if isinstance(buffer, ir.ComputedBuffer) and isinstance(buffer.data, ir.Pointwise) and buffer.origin_node:
-                copies.setdefault(buffer.origin_node.name, buffer)
+        copies = {id(_unwrapped(source)[0]): copy for source, copy in self.copies if _unwrapped(source)[1] is None}
         found: dict[str, Stored] = {}
         for node in self.final.nodes:
             buffer, view = _unwrapped(self.boxes.get(node.name))
-            # A library call may get a value only as a copy, in the layout that it wants.
-            copy = copies.get(node.name) if isinstance(buffer, ir.Pointwise) else None
-            buffer = copy if copy is not None and list(copy.get_size()) == list(buffer.get_size()) else buffer
+            if view is None and not isinstance(buffer, ir.Buffer) and id(buffer) in copies:
+                buffer, view = _unwrapped(copies[id(buffer)])
             if node.name in overwritten or not isinstance(node.meta.get("val"), Tensor):
                 continue
             if not isinstance(buffer, ir.OperationBuffer) or (name := buffer.get_name()) in gone or name in found:
@@ -184,6 +182,7 @@ def _copy(graph: fx.Graph) -> fx.Graph:
 @contextmanager
 def noting(built: Callable[[Lowered, ModuleType], None]) -> Iterator[None]:
     """Tell of each graph that Inductor builds in this block."""
+    copy_input = ir.ExternKernel.copy_input
     reinplace, run_node = post_grad.reinplace_inplaceable_ops, GraphLowering.run_node
     mark_run, free, build = (
         scheduler.BaseSchedulerNode.mark_run,
@@ -203,6 +202,12 @@ def noting(built: Callable[[Lowered, ModuleType], None]) -> Iterator[None]:
         if lowered := vars(graph).get(_KEPT):
             lowered.boxes[node.name], lowered.counts[node.name] = result, len(graph.operations)
         return result
+
+    def copy_for_library(source: Any) -> Any:
+        copy = copy_input(source)
+        if lowered := vars(V.graph).get(_KEPT):
+            lowered.copies.append((source, copy))
+        return copy
 
     def will_run(node: scheduler.BaseSchedulerNode) -> None:
         if lowered := vars(V.graph).get(_KEPT):
@@ -228,6 +233,7 @@ def noting(built: Callable[[Lowered, ModuleType], None]) -> Iterator[None]:
             (post_grad, "reinplace_inplaceable_ops", before_reinplacing),
             (GraphLowering, "run_node", lower),
             (GraphLowering, "compile_to_module", to_module),
+            (ir.ExternKernel, "copy_input", staticmethod(copy_for_library)),
             (scheduler.BaseSchedulerNode, "mark_run", will_run),
             (scheduler.Scheduler, "free_buffers", has_run),
         ):

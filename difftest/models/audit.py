@@ -3,7 +3,7 @@
 import linecache
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -44,6 +44,7 @@ class Audit:
         self.graph: WrongGraph | None = None
         self._kernel_call = self._graph_call = 0
         self._imprecise: tuple[Result, Place] | None = None
+        self._explained: dict[Hashable, tuple[float, Outcome]] = {}
         self._layers: dict[tuple[str | None, bool], Layer] = {}
         self._pending: list[tuple[int, GraphCall]] = []
 
@@ -78,9 +79,12 @@ class Audit:
             return _as_sample(recording, step)
         return self.judge_recording(recording, step, place)
 
-    def judge_recording(self, recording: Recording, step: Step, place: Place | None) -> Result:
+    def judge_recording(self, recording: Recording, step: Step, place: Place | None, kind: Hashable = None) -> Result:
+        """Analysing an imprecise result is slow. For steps of one `kind`, it is done again only for a larger error."""
         judgement = Judgement(recording, step.outputs, step.names)
-        outcome = judgement.outcome()
+        outcome = judgement.outcome(known=self._explained.get(kind))
+        if kind is not None and outcome.verdict == "imprecise" and judgement.left_error is not None:
+            self._explained[kind] = judgement.left_error, outcome
         if place is not None and outcome.verdict in COMPARED:
             error = judgement.error
             if outcome.verdict != "match" or outcome.ref_max_ulp is not None:

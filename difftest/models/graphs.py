@@ -6,7 +6,7 @@ Rounding plays no part in that, so a wrong decomposition or pass stands out at a
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -156,8 +156,10 @@ class GraphCall:
         if problem is None:
             return self._if_narrowed(ours, theirs)
         key, error = problem
-        stages = ((blame, self._side(function, varied)) for blame, function in self.graph.stages)
-        blame = next((blame for blame, side in stages if self._problem(ours, wanted, side)), self.graph.passes)
+        blame = None
+        with suppress(RuntimeError, NotCompared):  # a stage may need more of the compiler than its graph
+            stages = ((blame, self._side(function, varied)) for blame, function in self.graph.stages)
+            blame = next((blame for blame, side in stages if self._problem(ours, wanted, side)), self.graph.passes)
         del wanted
         size = "is wrong" if error == math.inf else f"is off by {error:.2g} of its norm"
         return WrongGraph(

@@ -82,6 +82,8 @@ class Judgement:
         self._left = list(range(len(got)))
         self.error = 0.0
         """The largest among the tensors that were plainly right, in epsilons."""
+        self.left_error: float | None = None
+        """That of the others, relative to their norm."""
 
     def _settle(self, distances: Sequence[float | None]) -> bool:
         self.error = max([self.error, *(each for each in distances if each is not None)])
@@ -96,8 +98,13 @@ class Judgement:
             found.subject = Subject(role="output", position=left[found.subject["position"]])
         return found
 
-    def outcome(self, thorough: bool = False, patient: bool = True) -> Outcome:
-        """If it is `thorough`, the oracle sees a small program even where it agrees with eager."""
+    def outcome(
+        self, thorough: bool = False, patient: bool = True, known: tuple[float, Outcome] | None = None
+    ) -> Outcome:
+        """If it is `thorough`, the oracle sees a small program even where it agrees with eager.
+
+        `known` is a `left_error` that the oracle found imprecise. Up to twice that, it is not asked again.
+        """
         recording, got, eager = self._recording, self._got, self._recording.outputs
         is_eager, is_small = got is eager, is_quick(recording)
         first = self._by_oracle() if thorough and is_small and got else None
@@ -110,6 +117,11 @@ class Judgement:
         wide = in_f64(recording)
         if not isinstance(wide, str) and self._settle([self._from_f64(wide, n, is_small) for n in self._left]):
             return Outcome("match", constrained=1.0)
+        if not isinstance(wide, str):
+            error = max(relative_error(got[n], wide[n]) for n in self._left)
+            if known is not None and error <= 2 * known[0] < _ROUNDING[recording.is_narrow]:
+                return known[1]
+            self.left_error = error
         found = self._by_oracle() if (patient or is_small) and not isinstance(wide, str) else None
         return found or self._if_gross(wide)
 

@@ -50,7 +50,7 @@ def audit_calls(
         else:
             operands = operands_of(args, kwargs)
             each = Step(lambda *_: tensors_in(op(*args, **kwargs)), operands, got, [f"the result of {op}"] * len(got))
-            found = audit.judge_recording(recording, each, places[index])
+            found = audit.judge_recording(recording, each, places[index], op)
             audit.kernels_ran(found.verdict in COMPARED, found.verdict not in COMPARED)
             if found.verdict == "mismatch":
                 audit.kernel_is_wrong(lambda: WrongKernel(str(op), "", each, found, places[index], blame))
