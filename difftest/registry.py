@@ -13,6 +13,8 @@ from difftest.settings import EAGER, BackendSpec
 GROUP = "difftest.backends"
 _ALIASES = {"ort": "onnxruntime"}
 _ARGUMENTS = {"compile": "compile:NAME or compile:MODULE:FUNCTION", "kernels": "kernels:FILE.py"}
+# They take many seconds for each case, so they run only when they are named.
+_SLOW = ("aoti",)
 
 
 def registered() -> dict[str, EntryPoint]:
@@ -51,10 +53,10 @@ def _parse(text: str, known: Sequence[str]) -> BackendSpec:
 def choose_backends(
     names: str | None, options: Sequence[str] = (), setup: Sequence[str | Path] = ()
 ) -> list[BackendSpec]:
-    """Eager, then those named, separated by commas, or else every registered one. Options are `BACKEND.KEY=VALUE`."""
+    """Eager, then those named, separated by commas, or else every usual one. Options are `BACKEND.KEY=VALUE`."""
     known = sorted(registered(), key=lambda name: (name in _ARGUMENTS, name))
     if names is None:
-        chosen = [BackendSpec(name, optional=True) for name in known if name not in (EAGER, *_ARGUMENTS)]
+        chosen = [BackendSpec(name, optional=True) for name in known if name not in (EAGER, *_ARGUMENTS, *_SLOW)]
     else:
         chosen = [_parse(text.strip(), known) for text in names.split(",") if text.strip()]
         if not chosen:

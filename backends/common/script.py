@@ -57,12 +57,13 @@ def _run(program: Program, call: str) -> list[str]:
     return [train, f"def run(inputs):\n    return train({call}, inputs)\n"]
 
 
-def _with_constants(program: Program) -> str:
+def with_constants(program: Program) -> str:
     """A module that holds the constants as buffers, as the adapter's does."""
     places = constant_places(program)
     count = len(program.inputs) + len(program.numbers)
     return _WITH_CONSTANTS.format(
-        buffers="\n".join(f'        self.register_buffer("constant{n}", inputs[{n}])' for n in places),
+        buffers="\n".join(f'        self.register_buffer("constant{n}", inputs[{n}])' for n in places).rstrip()
+        or "        pass",
         arguments=", ".join(f"self.constant{n}" if n in places else f"inputs[{n}]" for n in range(count)),
     )
 
@@ -110,7 +111,7 @@ def compiled_script(
         settings.append(f"options={{{', '.join(f'{key!r}: {literal(value)}' for key, value in options.items())}}}")
     setup = ["torch.compiler.config.force_disable_caches = True", REQUIRE_DYNAMO, *setup]
     setup += [f"torch._dynamo.config.recompile_limit = {2 * program.times_called}"] * (program.times_called > 4)
-    module = [_with_constants(program)] if constant_places(program) else []
+    module = [with_constants(program)] if constant_places(program) else []
     call = f"torch.compile({'model(inputs)' if module else 'f'}, {', '.join(settings)})"
     imports = ["import os"]
     if freezes(options):

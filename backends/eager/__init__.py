@@ -8,10 +8,12 @@ from torch import Tensor
 
 from difftest.backend import (
     Blame,
+    CompiledModel,
     Declined,
     Executable,
     Feature,
     Lab,
+    Model,
     Program,
     Script,
     Target,
@@ -20,6 +22,7 @@ from difftest.backend import (
     in_eager,
     is_view,
     poisons_device,
+    state_of,
     summary,
 )
 
@@ -60,6 +63,9 @@ class Eager:
 
         only_views = all(is_view(call.op) for call in program.calls)
         return Executable(run, executed_as="view" if only_views and program.mode == "eval" else "library")
+
+    def compile_model(self, model: Model) -> CompiledModel:
+        return CompiledModel(model.module, lambda: state_of(model.module))
 
     def blame(self, lab: Lab) -> Blame:
         return Blame("eager", f"eager's own kernels, in {operators(lab.program)}", "pytorch")

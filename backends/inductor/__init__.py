@@ -61,8 +61,11 @@ class Inductor:
             raise Unavailable("inductor takes no argument")
         if target.device == "cuda" and importlib.util.find_spec("triton") is None:
             raise Unavailable("Inductor needs Triton on CUDA: install the triton release that your torch asks for")
+        self._target, self.features, self._hooks = target, features(target), Hooks()
+        self._build = Build(quick=False)
+        if target.is_guest:
+            return
         require_dynamo()
-        self._target, self.features = target, features(target)
         # One case has few kernels, and a pool of compile processes would only compete with the other workers.
         config.compile_threads = 1
         # CUDA graphs reuse their outputs' memory, which would defeat the checks of aliasing.
@@ -80,7 +83,6 @@ class Inductor:
             applies = config.cpp_cache_precompile_headers and not config.cpp_wrapper
         self._build = Build(quick=applies and "stock" not in target.variants)
         self._surveyed: tuple[Program, str] | None = None
-        self._hooks = Hooks()
 
     def versions(self) -> Mapping[str, str]:
         triton = {"triton": importlib.import_module("triton").__version__} if self._target.device == "cuda" else {}

@@ -181,10 +181,10 @@ class Hooks:
         if auditor.runs_traced:
             outputs: Sequence[Any] = traced.module(*inputs)
             return outputs
-        call, conditions = _Call(traced, auditor, {None: None}), _conditions()
+        call, conditions, trains = _Call(traced, auditor, {None: None}), _conditions(), torch.is_grad_enabled()
         with auditor.working():
             call.names = module_names(traced.paths)
-            auditor.graph_will_run(self._graph(call, inputs, conditions))
+            auditor.graph_will_run(self._graph(call, inputs, conditions, trains))
         outer, self._forward = self._forward, call
         try:
             outputs = traced.compiled(*inputs)
@@ -193,7 +193,7 @@ class Hooks:
         call.waits = any(isinstance(output, Tensor) and output.requires_grad for output in outputs)
         return outputs
 
-    def _graph(self, call: _Call, inputs: Sequence[Any], conditions: Callable[[], Any]) -> Graph:
+    def _graph(self, call: _Call, inputs: Sequence[Any], conditions: Callable[[], Any], trains: bool) -> Graph:
         traced, follower = call.traced, _Follower(call.traced.module)
         module = traced.module
 
@@ -207,6 +207,8 @@ class Hooks:
 
         return Graph(
             inputs,
+            trains=trains,
+            text=lambda: module.code.strip(),
             traced=follower.run,
             final=traced.compiled,
             stages=[

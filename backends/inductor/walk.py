@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -166,11 +165,11 @@ class Walk:
         (self._covered if result.verdict in _JUDGED else self._failed).update(node.name for node in nodes)
         if result.verdict == "mismatch":
             wrong = targets[result.subject["position"] if result.subject else 0]
-            describe = functools.partial(self._describe, wrong, step, nodes, result, inlined, mark)
+            describe = functools.partial(self._describe, wrong, nodes, result, inlined, mark)
             self._auditor.kernel_is_wrong(describe)
 
     def _describe(
-        self, wrong: fx.Node, step: Step, nodes: list[fx.Node], result: Result, inlined: Collection[str], mark: int
+        self, wrong: fx.Node, nodes: list[fx.Node], result: Result, inlined: Collection[str], mark: int
     ) -> WrongKernel:
         """If the loops are wrong as they were lowered, the first wrong node is at fault. If not, their code is."""
         memory = Memory(self._lowered.graph, (), keeps=False)
@@ -187,7 +186,7 @@ class Walk:
                 blame = Blame("codegen", detail, "pytorch-compile")
         launches = [each for each, names in self._lowered.launches.items() if each <= mark and culprit.name in names]
         name, code = self._lowered.kernel(launches[-1] if launches else mark)
-        return WrongKernel(name, code, step, result, self._place(culprit), blame)
+        return WrongKernel(name, code, result, self._place(culprit), blame)
 
     def _interpreted(
         self, nodes: list[fx.Node], memory: Memory, inlined: Collection[str]
@@ -207,8 +206,7 @@ class Walk:
                 except (NotImplementedError, RuntimeError, TypeError, KeyError):
                     continue
                 else:
-                    step = self._step([node], [value], {*inlined, node.name})[0]
-                    yield node, self._auditor.judge(replace(step, outputs=[value])).verdict
+                    yield node, self._auditor.judge(self._step([node], [value], {*inlined, node.name})[0]).verdict
 
     def finish(self, outputs: Sequence[Any]) -> None:
         """What the graph returns and writes is judged as it is now, since a later kernel may have spoilt it."""

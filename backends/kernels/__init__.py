@@ -1,10 +1,11 @@
-"""`kernels:FILE.py`: a user's own kernels. The file has a dict `KERNELS` from operators to functions."""
+"""`kernels:FILE.py`: a user's own kernels. The file has a dict `KERNELS` by operator, or a `ModelNew`."""
 
 import functools
 import importlib.util
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from torch._ops import OpOverload
 
 from difftest.backend import (
     Blame,
+    CompiledModel,
     Declined,
     Executable,
     Failed,
     InvalidCall,
     Lab,
+    Model,
+    ModelLab,
     Program,
     Script,
     Target,
@@ -31,12 +35,13 @@ from difftest.backend import (
 )
 
 from ..common.blame import blame_eager
-from ..common.script import torch_script
+from ..common.script import torch_script, torch_settings
 from ..common.versions import torch_versions
+from .model_new import IN_SCRIPT, stand_in
 
 
-def _load(path: Path) -> dict[OpOverload, tuple[str, Callable[..., Any]]]:
-    """Each kernel, with the file's spelling of its operator."""
+def _load(path: Path) -> tuple[dict[OpOverload, tuple[str, Callable[..., Any]]], Any]:
+    """Each kernel, with the file's spelling of its operator. And its `ModelNew`, if it has one."""
     spec = importlib.util.spec_from_file_location(f"difftest_kernels_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise Unavailable(f"{path} is not a Python file")
@@ -46,11 +51,11 @@ def _load(path: Path) -> dict[OpOverload, tuple[str, Callable[..., Any]]]:
         spec.loader.exec_module(module)
     except ImportError as error:
         raise Unavailable(f"{path}: {error}") from None
-    table = getattr(module, "KERNELS", None)
-    if not isinstance(table, Mapping) or not table:
-        raise Unavailable(f'{path} must define a dict such as KERNELS = {{"aten.add.Tensor": my_add}}')
+    table, model_new = getattr(module, "KERNELS", {}), getattr(module, "ModelNew", None)
+    if not isinstance(table, Mapping) or not (table or model_new):
+        raise Unavailable(f'{path} must define a dict such as KERNELS = {{"aten.add.Tensor": my_add}}, or ModelNew')
     try:
-        return {resolve(str(op)): (str(op), kernel) for op, kernel in table.items()}
+        return {resolve(str(op)): (str(op), kernel) for op, kernel in table.items()}, model_new
     except InvalidCall as error:
         raise Unavailable(f"{path}: {error}") from None
 
@@ -67,7 +72,7 @@ class Kernels:
         if target.device == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton has no other way to run on a CPU
         self._target, self._path = target, Path(str(target.argument))
-        self._kernels = _load(self._path)
+        self._kernels, self._model_new = _load(self._path)
 
     def versions(self) -> Mapping[str, str]:
         triton = {"triton": sys.modules["triton"].__version__} if "triton" in sys.modules else {}
@@ -111,7 +116,20 @@ class Kernels:
             return Blame(detail=f"no kernel fails alone, of those for {', '.join(map(str, used))}")
         return Blame("kernel", " and ".join(guilty), culprit=guilty[0] if len(guilty) == 1 else None)
 
-    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+    def compile_model(self, model: Model) -> CompiledModel:
+        if self._model_new is None:
+            raise Declined(f"{self._path.name} has no ModelNew")
+        return replace(stand_in(model, self._model_new), code=self._path.read_text(errors="replace"))
+
+    def blame_model(self, lab: ModelLab) -> Blame:
+        return Blame("kernel", f"the ModelNew of {self._path.name}")
+
+    def model_script(self, blame: Blame) -> Script:
+        imports, setup = self._loading()
+        return Script([*imports, "import torch"], "\n".join([*torch_settings(self._target), *setup, "\n", IN_SCRIPT]))
+
+    def _loading(self) -> tuple[list[str], list[str]]:
+        """A script's imports, and its lines that load the file as `module`."""
         path = self._path.resolve()
         imports = ["import importlib.util"]
         if self._target.device == "cpu" and "triton" in path.read_text(errors="replace"):
@@ -121,8 +139,12 @@ class Kernels:
             f'spec = importlib.util.spec_from_file_location("user_kernels", {str(path)!r})',
             "module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)",
             "spec.loader.exec_module(module)",
-            "_kernels = {str(op): kernel for op, kernel in module.KERNELS.items()}",
         ]
+        return imports, setup
+
+    def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
+        imports, setup = self._loading()
+        setup.append("_kernels = {str(op): kernel for op, kernel in module.KERNELS.items()}")
         lines = function_source(program, self._target.device, "with_kernels").splitlines(keepends=True)
         for number, call in enumerate(program.calls, start=1):
             if (op := resolve(call.op)) in self._kernels:

@@ -1,6 +1,7 @@
 """Warm workers behind methods that raise `AssertionError`."""
 
 import os
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,17 +12,21 @@ from difftest.ci.known import label, review
 from difftest.ci.known_files import load_known
 from difftest.errors import UsageError
 from difftest.program import MODES, ParseError, Program, case_id, parse_programs, parse_row
+from difftest.program.models import Compilable
 from difftest.registry import choose_backends
 from difftest.report.wording import counted, known_state
 from difftest.results import COMPARED, FINDINGS, INTERNAL, VERDICTS, CaseRecord, Result
-from difftest.runner.identity import record
+from difftest.results.verdicts import BAD_MODEL
+from difftest.runner.identity import model_record, record
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, PROFILES, Settings
 from difftest.sources import Case, load, select
+from difftest.sources.model_files import ModelCase, model_case
 from difftest.sources.selection import in_modes
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
 Choice = TypeVar("Choice", bound=str)
 _MOST_LISTED = 10
@@ -69,7 +74,7 @@ class Checker:
         fail_on: str | Sequence[str] = FINDINGS,
         known: str | Path | Sequence[str | Path] = (),
         bundled_known: bool = True,
-        mode: str | Sequence[str] = "eval",
+        mode: str | Sequence[str] | None = None,
         setup: str | Path | Sequence[str | Path] = (),
     ) -> None:
         _choices("device", [device], ("auto", "cpu", "cuda"))
@@ -78,7 +83,8 @@ class Checker:
             raise UsageError(f"timeout takes a positive number of seconds, not {timeout!r}")
         pairs = [f"{key}={value}" for key, value in (options or {}).items()]
         self._specs = choose_backends(",".join(_listed(backends)), pairs, _listed(setup))
-        self._modes = _choices("mode", mode, MODES)
+        self._modes = _choices("mode", "eval" if mode is None else mode, MODES)
+        self._module_modes = MODES if mode is None else self._modes
         self._settings = Settings(
             device=device,
             seed=seed,
@@ -154,21 +160,48 @@ class Checker:
         program = trace(function, examples, redraw)
         return self._check([_case(program, str(program.name))])
 
+    def check_module(self, module: "Module", *examples: Any, calls: Sequence[Any] | None = None) -> list[Result]:
+        """Check a copy of the module as `difftest check` would, in both modes unless `mode` was given.
+
+        The examples are the arguments of one call. `calls` has those of several, each a list or a dict of keywords.
+        """
+        __tracebackhide__ = True
+        from difftest.models.pickling import pickled
+
+        if examples and calls is not None:
+            raise UsageError("give check_module either the arguments of one call, or calls=")
+        with tempfile.TemporaryDirectory() as folder:
+            path = pickled(module, [examples] if calls is None else calls, Path(folder))
+            cases = [model_case(path, mode, path.read_bytes(), type(module).__name__) for mode in self._module_modes]
+            return self._check_models(cases)
+
+    def _check_models(self, cases: Sequence[ModelCase]) -> list[Result]:
+        __tracebackhide__ = True
+        return self._judge({case.id: model_record(case) for case in cases}, {case.id: case.file for case in cases})
+
     def _check(self, cases: Sequence[Case]) -> list[Result]:
         __tracebackhide__ = True
         if not cases:
             raise NothingCompared("there is no program to check")
         cases = in_modes(cases, self._modes)
-        records = {case.id: record(case) for case in cases}
+        return self._judge({case.id: record(case) for case in cases}, {case.id: case.program for case in cases}, cases)
+
+    def _judge(
+        self, records: dict[str, CaseRecord], subjects: Mapping[str, Compilable], cases: Sequence[Case] = ()
+    ) -> list[Result]:
+        """`cases` are the programs among the subjects."""
+        __tracebackhide__ = True
         with self._mutex:
             pool = self._started()
-            results = self._run(pool, cases)
+            results = self._run(pool, subjects, cases)
+        if all(result.kind == BAD_MODEL for result in results):
+            raise UsageError(f"{records[results[0].case].name}: {results[0].reason}")
         if fault := next((result for result in results if result.kind == INTERNAL), None):
             raise RuntimeError(f"{records[fault.case].title} was not checked, through a {fault.reason}")
         versions = {name: hello.versions for name, hello in pool.hellos.items()}
         label(self._issues, records, results, versions)
         for issue in review(self._issues, records, results, versions):
-            warnings.warn(f"{issue.id}: {known_state(issue)}. {issue.reason}", KnownIssueWarning, stacklevel=3)
+            warnings.warn(f"{issue.id}: {known_state(issue)}. {issue.reason}", KnownIssueWarning, stacklevel=4)
         if failed := [result for result in results if result.verdict in self._fail_on and result.known is None]:
             raise Divergence(_describe(failed, records), failed)
         for backend in [name for name in pool.hellos if name != EAGER] or [EAGER]:
@@ -176,7 +209,7 @@ class Checker:
             if not any(result.verdict in COMPARED or result.known for result in own):
                 raise NothingCompared(f"{backend} compared nothing:\n{_describe(own, records)}")
         if loose := [result for result in results if result.verdict == "inconclusive" and result.known is None]:
-            warnings.warn(_describe(loose, records).partition("\n\n")[0], InconclusiveWarning, stacklevel=3)
+            warnings.warn(_describe(loose, records).partition("\n\n")[0], InconclusiveWarning, stacklevel=4)
         return results
 
     def _started(self) -> Pool:
@@ -189,12 +222,12 @@ class Checker:
                 raise
         return self._pool
 
-    def _run(self, pool: Pool, cases: Sequence[Case]) -> list[Result]:
+    def _run(self, pool: Pool, subjects: Mapping[str, Compilable], cases: Sequence[Case]) -> list[Result]:
         results: list[Result] = []
         try:
             causes = pool.problems([case.program for case in cases])
             if not any(causes):
-                pool.run({case.id: case.program for case in cases}.items(), lambda found, _: results.extend(found))
+                pool.run(subjects.items(), lambda found, _: results.extend(found))
         except BaseException:
             # After Ctrl-C or a test's time limit, a worker's late answer must not be taken for the next check's.
             pool.close()
@@ -229,6 +262,11 @@ def _describe(results: Sequence[Result], cases: Mapping[str, CaseRecord]) -> str
     lines = [f"{r.verdict} on {r.backend}, {cases[r.case].title} ({r.case}): {r.reason}" for r in listed]
     if len(distinct) > len(listed):
         lines.append(f"and {counted(len(distinct) - len(listed), 'other')}")
+    if cases[listed[0].case].file is not None:
+        where = listed[0].where or {}
+        return "\n".join(
+            [*lines, "", *(f"{key}: {value}" for key, value in where.items() if value is not None)]
+        ).strip()
     program = (listed[0].ran_as or cases[listed[0].case].program).splitlines()
     lines += ["", *(line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "..." for line in program)]
     return "\n".join(lines)

@@ -78,7 +78,7 @@ class TriagesModels(Protocol):
     def blame_model(self, lab: ModelLab) -> Blame: ...
 
     def model_script(self, blame: Blame) -> Script:
-        """Its body defines `compile_model(model)`, which may also use `source`, the globals of the model's file."""
+        """Its body defines `compile_model(model)`. That may call `make_calls()` and `construct(cls)`, as a `Model`'s."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,6 @@ class Step:
 class WrongKernel:
     name: str
     code: str
-    step: Step
     result: Result
     place: Place
     blame: Blame
@@ -139,6 +138,9 @@ class Graph:
     """One call of a graph. Each of its functions takes the inputs, and calls only operators that torch dispatches."""
 
     inputs: Sequence[Any]
+    trains: bool
+    """Whether autograd records it."""
+    text: Callable[[], str]
     traced: Callable[..., Sequence[Any]]
     """As the compiler got it."""
     final: Callable[..., Sequence[Any]]

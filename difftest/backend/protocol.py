@@ -36,6 +36,8 @@ class Target:
     variants: frozenset[str] = frozenset()
     argument: str | None = None
     options: Mapping[str, str] = field(default_factory=dict)
+    is_guest: bool = False
+    """It only audits, in a user's own process, and must change none of the settings there."""
 
 
 def _as_given(inputs: "Sequence[Tensor]") -> Any:

@@ -18,6 +18,7 @@ from difftest.cli.run import run
 from difftest.cli.terminal import Status, complain
 from difftest.cli.traces import traces
 from difftest.cli.triage import triage
+from difftest.cli.watch import watch
 from difftest.errors import UsageError, full_disk
 
 app = typer.Typer(
@@ -30,7 +31,8 @@ app = typer.Typer(
 for command in (run, traces, report, triage, compare, doctor, cache):
     app.command()(command)
 # Whatever follows the script's name is the script's own.
-app.command(context_settings={"allow_interspersed_args": False})(capture)
+for command in (capture, watch):
+    app.command(context_settings={"allow_interspersed_args": False})(command)
 app.command(
     "check", help=check.HELP, options_metavar="[OPTIONS] MODEL...", context_settings={"allow_extra_args": True}
 )(run)

@@ -32,7 +32,7 @@ from difftest.sources.model_files import model_cases
 from difftest.store import RunStore
 from difftest.store.shards import Shard
 
-_HOME = Path("reports")
+HOME = Path("reports")
 
 
 def run(
@@ -48,8 +48,8 @@ def run(
         str | None,
         typer.Option(
             metavar="A,B,...",
-            help="inductor, xla, onnxruntime, NAME+VARIANT, compile:NAME, compile:MODULE:FUNCTION or kernels:FILE.py. "
-            "Eager always runs. Default: all that are installed.",
+            help="inductor, xla, onnxruntime, aoti, NAME+VARIANT, compile:NAME, compile:MODULE:FUNCTION or kernels:FILE.py. "
+            "Eager always runs. Default: all that are installed, but aoti.",
         ),
     ] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto is CUDA if torch sees a GPU.")] = "auto",
@@ -117,14 +117,14 @@ def run(
         seed=seed,
         dtype=dtype,
         values=options.choices("--values", values, PROFILES),
-        full_size=full_size or checking,
+        full_size=full_size,
         timing=not (no_timing or fuzzing),
         threads=threads or _default_threads(cores()),
         timeout=options.seconds("--timeout", timeout),
         in_process=in_process,
         warms_up=not checking,
     )
-    RunStore.check_writable(out or _HOME)
+    RunStore.check_writable(out or HOME)
     _stop_on_signals()
     # A fuzzer's programs are new, a debugger wants the code to run, and a cluster's files cannot be seen from here.
     # Against a baseline, speed is judged too, and only a fresh timing will do.
@@ -149,7 +149,7 @@ def run(
             complain(f"left out the backend {name}: {reason}")
         for note in pool.spread():
             complain(note)
-        folder = out or _new_folder(part)
+        folder = out or new_folder(part)
         command = shlex.join(["difftest", *sys.argv[1:], *([] if out else ["--out", str(folder)])])
         with closing(RunStore(folder)) as store:
             sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline, reuse), False
@@ -196,11 +196,11 @@ def _on_cluster(
             yield pool
 
 
-def _new_folder(shard: Shard | None) -> Path:
+def new_folder(shard: Shard | None) -> Path:
     # Shards start in the same second, often on one filesystem.
     stamp = datetime.now().strftime("%Y%m%d-%H%M%S") + (f"-shard-{shard.number}" if shard else "")
     for attempt in itertools.count(1):
-        folder = _HOME / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        folder = HOME / (stamp if attempt == 1 else f"{stamp}-{attempt}")
         if not folder.exists():
             return folder
     raise AssertionError("count does not end")

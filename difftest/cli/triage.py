@@ -92,6 +92,7 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
         device=identity["device"],
         full_size=True,
         timing=False,
+        seed=identity["seed"],
         threads=identity["threads"],
         timeout=timeout,
         resize=False,

@@ -3,7 +3,7 @@
 import linecache
 import math
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.backend.failures import poisons_device, summary
 from difftest.backend.models import Graph, Place, Step, WrongKernel
+from difftest.inputs import copies
 from difftest.models.closeness import distance
 from difftest.models.graphs import GraphCall, NotCompared, WrongGraph
 from difftest.models.judging import Judgement
@@ -41,6 +42,8 @@ class Audit:
         self.not_compared: list[str] = []
         self.fault: str | None = None
         self.kernel: WrongKernel | None = None
+        self.suspect: Recording | None = None
+        """The first step that was wrong."""
         self.graph: WrongGraph | None = None
         self._kernel_call = self._graph_call = 0
         self._imprecise: tuple[Result, Place] | None = None
@@ -77,18 +80,27 @@ class Audit:
             return skipped("its buffers are not its operators' results")
         if recording.random:
             return _as_sample(recording, step)
-        return self.judge_recording(recording, step, place)
+        return self.judge_recording(recording, step.outputs, step.names, place)
 
-    def judge_recording(self, recording: Recording, step: Step, place: Place | None, kind: Hashable = None) -> Result:
+    def judge_recording(
+        self,
+        recording: Recording,
+        got: Sequence[Tensor],
+        names: Sequence[str],
+        place: Place | None,
+        kind: Hashable = None,
+    ) -> Result:
         """Analysing an imprecise result is slow. For steps of one `kind`, it is done again only for a larger error."""
-        judgement = Judgement(recording, step.outputs, step.names)
+        judgement = Judgement(recording, got, names)
         outcome = judgement.outcome(known=self._explained.get(kind))
         if kind is not None and outcome.verdict == "imprecise" and judgement.left_error is not None:
             self._explained[kind] = judgement.left_error, outcome
+        if outcome.verdict == "mismatch" and self.suspect is None:
+            self.suspect = replace(recording, inputs=copies(recording.inputs))
         if place is not None and outcome.verdict in COMPARED:
             error = judgement.error
             if outcome.verdict != "match" or outcome.ref_max_ulp is not None:
-                pairs = zip(step.outputs, recording.outputs, strict=True)
+                pairs = zip(got, recording.outputs, strict=True)
                 error = max(error, *(distance(y, e, y.dtype, anyway=True) or 0.0 for y, e in pairs))
             self._note(place, outcome, error)
         return outcome
@@ -122,12 +134,18 @@ class Audit:
         else:
             self._pending.append((self.call, GraphCall(graph)))
 
-    def compare_graphs(self, only_complete: bool = False) -> None:
-        """Those that are `complete` wait for no backward pass."""
-        for entry in [each for each in self._pending if not only_complete or each[1].graph.is_complete()]:
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._pending)
+
+    def compare_graphs(self, only_complete: bool = False) -> list[GraphCall]:
+        """Returns the calls that it took. Those that are complete wait for no backward pass."""
+        ready = [each for each in self._pending if not only_complete or each[1].graph.is_complete()]
+        for entry in ready:
             self._pending.remove(entry)
             with self.working():
                 self._compare(*entry)
+        return [call for _, call in ready]
 
     def _compare(self, number: int, call: GraphCall) -> None:
         try:

@@ -91,9 +91,8 @@ def searched(compared: Compared, exported: ExportedModel | None, audit: Audit) -
     return outcome
 
 
-def eager_outcome(recording: Recording) -> Outcome:
+def eager_outcome(recording: Recording, audit: Audit) -> Outcome:
     """Eager is its own recording, so its verdict is that of its kernels."""
-    audit = Audit()
     if not recording.flaw:
         blame = Blame("eager", "eager's own kernel", "pytorch")
         audit_calls(audit, recording.program, recording.inputs, recording.places, device_of(recording), blame)

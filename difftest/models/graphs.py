@@ -27,6 +27,7 @@ from difftest.models.places import Places
 from difftest.models.recording import Recorder, Recording
 from difftest.models.sampling import SameDraws
 from difftest.oracle.arithmetic import all_finite
+from difftest.program import Program
 from difftest.results.blame import Blame
 
 _PRODUCTS = Trait("mm addmm bmm baddbmm convolution convolution_backward")
@@ -102,6 +103,22 @@ class GraphCall:
         if recording.flaw:
             raise NotCompared(recording.flaw)
         return _Side(replace(recording, outputs=[y.new_empty(0) for y in recording.outputs]), list(outputs), draws)
+
+    def forward(self) -> tuple[Program, list[Tensor]]:
+        """The traced graph's forward pass, and its inputs. Those that need a gradient still do."""
+        recorder = Recorder()
+        try:
+            with recorder, self.graph.conditions(), torch.no_grad():
+                outputs = [y for y in self.graph.traced(*self.inputs) if isinstance(y, Tensor)]
+            recording = recorder.finish(outputs)
+        finally:
+            recorder.undo()
+        if recording.flaw or not all(call.op.startswith("aten.") for call in recording.program.calls):
+            raise NotCompared(recording.flaw or "it calls a custom operator")
+        trained = {self.inputs[n].untyped_storage()._cdata for n in self.gradients}
+        return recording.program, [
+            t.detach().requires_grad_(t.untyped_storage()._cdata in trained) for t in recording.inputs
+        ]
 
     def _differing(self, ours: _Side, wanted: dict[Key, Tensor], theirs: _Side) -> Iterator[tuple[Key, float]]:
         got = theirs.values()

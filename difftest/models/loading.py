@@ -1,8 +1,10 @@
 """From a model's file to a module and its calls. This runs the user's Python."""
 
 import functools
+import io
 import itertools
 import os
+import pickle
 import random
 import sys
 import traceback
@@ -102,13 +104,15 @@ def _from_archive(path: str) -> _Loaded:
 
 def _from_pickle(path: str) -> _Loaded:
     """The file is one that `Checker.check_module` has just written."""
+    folders, module, calls = pickle.loads(Path(path).read_bytes())
+    sys.path += [folder for folder in folders if folder not in sys.path]
 
-    def part(name: str) -> Any:
-        with open(path, "rb") as file:
-            sys.path += [folder for folder in torch.load(file) if folder not in sys.path]
-        return torch.load(f"{path}.{name}", weights_only=False)
+    def part(data: bytes) -> Any:
+        return torch.load(io.BytesIO(data), weights_only=False)
 
-    return lambda other: other() if other else part("module"), lambda: part("calls")
+    return lambda other: other() if other else part(module), lambda: [
+        _arguments(call, "each call") for call in part(calls)
+    ]
 
 
 def _on_device(calls: list[Arguments], device: str) -> list[Arguments]:

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import bind, flatten, traits
-from difftest.aten.interpret import tensors_in, written_tensors
-from difftest.backend.models import Place, Step, WrongKernel
+from difftest.aten.interpret import written_tensors
+from difftest.backend.models import Place, WrongKernel
 from difftest.models.audit import Audit
 from difftest.models.exact import stream
 from difftest.models.recording import Recorder
-from difftest.oracle.reference.noisy_runs import moves, operands_of
+from difftest.oracle.reference.noisy_runs import moves
 from difftest.program import Program
 from difftest.results import COMPARED
 from difftest.results.blame import Blame
@@ -48,12 +48,10 @@ def audit_calls(
         if recording.random or [(y.shape, y.dtype) for y in got] != [(y.shape, y.dtype) for y in recording.outputs]:
             audit.kernels_ran(0, 1)
         else:
-            operands = operands_of(args, kwargs)
-            each = Step(lambda *_: tensors_in(op(*args, **kwargs)), operands, got, [f"the result of {op}"] * len(got))
-            found = audit.judge_recording(recording, each, places[index], op)
+            found = audit.judge_recording(recording, got, [f"the result of {op}"] * len(got), places[index], op)
             audit.kernels_ran(found.verdict in COMPARED, found.verdict not in COMPARED)
             if found.verdict == "mismatch":
-                audit.kernel_is_wrong(lambda: WrongKernel(str(op), "", each, found, places[index], blame))
+                audit.kernel_is_wrong(lambda: WrongKernel(str(op), "", found, places[index], blame))
         if values is None:
             return result
         theirs = [values.get(name, y) if isinstance(y, Tensor) else y for name, y in made.items()]

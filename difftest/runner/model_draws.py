@@ -21,6 +21,8 @@ class ModelDraws:
     def __init__(self, crew: Crew, file: ModelFile) -> None:
         self._crew, self._file = crew, file
         self.ended: dict[str, Outcome] = {}
+        self.notes = crew.draw_file.with_suffix(".notes")
+        """Where experiments are written down."""
         self._is_fixed = False
         self._last: dict[str, Outcome] | Outcome | None = None
         self._wrong: dict[tuple[str, str], Outcome] = {}
@@ -76,14 +78,17 @@ class ModelDraws:
 
     def explained(self, label: str, outcome: Outcome) -> Outcome:
         """With its stage and place. What experiments showed for another draw holds for the same tensor."""
-        where, crew = outcome.where, self._crew
+        where = outcome.where
         if where is not None and where["stage"] not in (None, "backend") and (where["source"] or where["module"]):
             return outcome
         for (other, _), earlier in self._wrong.items():
             if other == label and where and earlier.where and earlier.where["tensor"] == where["tensor"]:
                 where = earlier.where | {"call": where["call"]}
                 return replace(outcome, where=where, source_text=earlier.source_text, blame=earlier.blame)
-        notes = crew.draw_file.with_suffix(".notes")
+        return self.explain(label, outcome)
+
+    def explain(self, label: str, outcome: Outcome) -> Outcome:
+        crew, notes = self._crew, self.notes
         notes.unlink(missing_ok=True)
         for _ in range(_MOST_DEATHS):
             try:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import hashlib
+import importlib.util
 import os
 import random
 import re
@@ -60,12 +61,19 @@ def _files(given: str) -> Iterator[Path]:
     yield from (file for file in found if not _is_helper(file, found))
 
 
+def source_text(path: Path) -> str:
+    """As Python reads it. It is empty for an archive, and for a file whose worker will say what is wrong with it."""
+    try:
+        return importlib.util.decode_source(_read(path)) if path.suffix == SOURCE else ""
+    except (SyntaxError, ValueError):
+        return ""
+
+
 def model_case(path: Path, mode: Mode, content: bytes, name: str | None = None, salt: str = "") -> ModelCase:
     """Its id is that of the file's name and content, wherever it lies."""
     name = (name or path.stem).encode(errors="backslashreplace").decode()
     key = hashlib.sha256(f"{name} {mode} {salt}\n".encode(errors="backslashreplace") + content).hexdigest()[:16]
-    text = content.decode("utf-8-sig", errors="replace") if path.suffix == SOURCE else f"# {name}{path.suffix}\n"
-    return ModelCase(key, ModelFile(os.path.abspath(path), mode), name, text)
+    return ModelCase(key, ModelFile(os.path.abspath(path), mode), name, source_text(path) or f"# {name}{path.suffix}\n")
 
 
 def model_cases(

@@ -110,5 +110,7 @@ class Triage:
                     lane.workers[label].stop()
                 for worker in lane.workers.values():
                     worker.recycle()
+                    if failure.case.file:  # its code may have changed anything
+                        worker.stop()
 
         pool.each_lane(jobs, work)

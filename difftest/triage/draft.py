@@ -119,6 +119,10 @@ def draft(
     parts.append(f"With {_text(finding.backend)}: {_text(finding.reason)}." + " It is flaky." * finding.flaky)
     parts += ["\n".join(f"- {_text(need[0].upper() + need[1:])}." for need in finding.needs)] * bool(finding.needs)
     parts.append(f"Stage: **{_text(finding.blame.stage)}**: {_text(finding.blame.detail)}.")
+    if (where := finding.where) is not None:
+        places = {"the module": where["module"], "the line": where["source"], "the kernel": where["kernel"]}
+        named = ", ".join(f"{what} {name}" for what, name in places.items() if name)
+        parts += [f"In the model that it was found in, it starts in {_text(named)}."] * bool(named)
     if rows := _errors(result, eager):
         parts.append(_table(["Largest error", "This backend", "Eager"], rows))
     if finding.models:

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from difftest.errors import UsageError
 from difftest.results import FINDINGS, Verdict
 from difftest.results.blame import Blame, Experiment
+from difftest.results.records import Where
 from difftest.store.export import replace_file
 
 FORMAT_VERSION = 1
@@ -49,6 +50,8 @@ class Finding:
     models: list[str] = field(default_factory=list)
     ops: list[str] = field(default_factory=list)
     """The reduced program's calls."""
+    where: Where | None = None
+    """For a model, where its first case went wrong."""
     needs: list[str] = field(default_factory=list)
     experiments: list[Experiment] = field(default_factory=list)
     reproduced: bool = True

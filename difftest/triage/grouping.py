@@ -68,8 +68,13 @@ def _failures(run: StoredRun) -> Iterator[Failure]:
         if result.verdict not in FINDINGS:
             continue
         case = run.cases[result.case]
-        program = parse_program(case.program)
         theme = (result.draw or "ordinary").partition(" in ")[0]
+        if case.file is not None:
+            # Until it is reduced, a model is like nothing but itself in its other mode.
+            ops, stage = [f"{case.name} {case.file}"], str(result.where and result.where["stage"])
+            yield Failure(case, result, Program((), (), ()), Symptom.of(result), pattern(result), theme, ops, [stage])
+            continue
+        program = parse_program(case.program)
         try:
             prepared = prepare(program, result.device, result.dtype, None).dense()
             runnable = (prepared.resized if (result.call or 0) > program.times_called else prepared).program

@@ -25,6 +25,7 @@ from difftest.triage import reproducer
 from difftest.triage.draft import draft
 from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, Finding, Reduction, folder_of
 from difftest.triage.grouping import Cause, Failure
+from difftest.triage.model_probe import ModelProbe
 from difftest.triage.passes import reduce
 from difftest.triage.probe import Probe
 from difftest.triage.reducer import Reducer
@@ -58,6 +59,12 @@ class Study:
     needs: list[str] = field(default_factory=list)
     reduction: Reduction = field(default_factory=Reduction)
     started: float = 0.0
+    model: ModelProbe | None = None
+    """In place of a specimen, for a failure that needs its model."""
+
+    @property
+    def is_reproduced(self) -> bool:
+        return self.specimen is not None or self.model is not None
 
 
 def _as_it_ran(failure: Failure, is_dynamic: bool) -> list[Specimen]:
@@ -75,6 +82,8 @@ def _as_it_ran(failure: Failure, is_dynamic: bool) -> list[Specimen]:
 
 def study(failure: Failure, probe: Probe, budget: float) -> Study:
     started = time.monotonic()
+    if failure.case.file is not None:
+        return _study_model(failure, probe, budget, started)
     try:
         specimens = _as_it_ran(failure, "dynamic" in probe.features)
     except (InvalidCall, NotRunnable) as error:
@@ -89,6 +98,26 @@ def study(failure: Failure, probe: Probe, budget: float) -> Study:
         # Code that leaves its buffers gives wrong values in one process and kills another.
         if {outcome.verdict, failure.symptom.verdict} != {"crash", "mismatch"}:
             return _not_again(failure, outcome, started)
+    return _reduced(failure, probe, specimen, outcome, budget, started)
+
+
+def _study_model(failure: Failure, probe: Probe, budget: float, started: float) -> Study:
+    model = ModelProbe(probe, failure)
+    if not model.recurs():
+        return _not_again(failure, model.outcome, started)
+    for specimen in model.specimens():
+        if (outcome := probe.run(specimen)).verdict == failure.symptom.verdict:
+            return _reduced(failure, probe, specimen, outcome, budget, started)
+    found = Study(failure, Cause.unreduced(failure), model.outcome, started=started, model=model)
+    found.reduction = {"finished": True, "calls": list(model.drop_calls())}
+    found.blame, found.notebook = model.blame()
+    found.outcome = model.outcome
+    return found
+
+
+def _reduced(
+    failure: Failure, probe: Probe, specimen: Specimen, outcome: Outcome, budget: float, started: float
+) -> Study:
     reducer = Reducer(probe, specimen, outcome, failure.theme, time.monotonic() + budget)
     fault = None
     try:
@@ -124,7 +153,7 @@ def _not_again(failure: Failure, outcome: Outcome, started: float) -> Study:
 def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
     result, symptom = found.failure.result, found.failure.symptom
     program = found.specimen.program if found.specimen else found.failure.program
-    names = [base_name(call.op) for call in program.calls]
+    names = [base_name(call.op) for call in program.calls] or [found.failure.case.name or "a model"]
     does = _VERDICTS.get(symptom.verdict) or _SORTS.get(symptom.sort, f"gives the wrong {symptom.sort}")
     subject = found.outcome.subject
     does = "gives wrong gradients" if symptom.sort == VALUES and subject and subject["role"] == "gradient" else does
@@ -139,9 +168,10 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
         reason=found.outcome.reason or "",
         blame=found.blame,
         ops=[call.op for call in program.calls],
+        where=result.where,
         needs=found.needs,
         experiments=list(found.notebook.experiments.values()),
-        reproduced=found.specimen is not None,
+        reproduced=found.is_reproduced,
         flaky=found.outcome.flaky,
         known=result.known,
         reduction=found.reduction,
@@ -161,9 +191,10 @@ def _program_text(found: Study, name: str) -> str:
 def write_up(run: Path, found: Study, finding: Finding, probe: Probe, nursery: Nursery, hello: Hello) -> None:
     """Write all of a finding's files but its record. The study must be the probe's last."""
     folder, program = folder_of(run, finding), _program_text(found, finding.id)
-    replace_file(
-        folder / PROGRAM, [format_line([found.specimen.whole if found.specimen else found.failure.program]), program]
-    )
+    folder.mkdir(parents=True, exist_ok=True)
+    if found.specimen or found.failure.case.file is None:
+        whole = found.specimen.whole if found.specimen else found.failure.program
+        replace_file(folder / PROGRAM, [format_line([whole]), program])
     script, files = _script(found, finding, probe)
     for name, content in files.items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
@@ -180,6 +211,10 @@ def write_up(run: Path, found: Study, finding: Finding, probe: Probe, nursery: N
 def _script(found: Study, finding: Finding, probe: Probe) -> tuple[str | None, dict[str, str | bytes]]:
     """The text of the reproducer, and the files that go beside it."""
     generated: dict[str, str | bytes] = {"generated.txt": found.outcome.code} if found.outcome.code else {}
+    if found.model is not None:
+        text, problem = found.model.script(finding.title, found.blame)
+        finding.reproducer = {"confirmed": False, "problem": problem} if text is None else {}
+        return text, generated
     part = probe.script(found.blame) if found.specimen else "the failure did not happen again"
     evidence = None
     if not isinstance(part, str) and found.outcome.verdict == "mismatch":

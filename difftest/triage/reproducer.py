@@ -80,16 +80,26 @@ def source(
     if evidence is not None:
         has_numbers = any(call.op in traits.READS_A_NUMBER for call in calls[-1][0].calls)
         check = _compares(evidence, script, has_numbers)
-    elif result.verdict == "error":
-        check = _raises(result.message or "")
     else:
-        check = _SURVIVES if result.verdict == "crash" else _ends_within(timeout)
+        check = failure_check(result, timeout)
     before = "".join(f"\\1run({name}())\n" for name in makers[:-1])
     check = re.sub(r"(?m)^( *)(?=run\(make_inputs|inputs = make_inputs)", before + r"\1", check)
-    body = "\n\n\n".join([script.body.strip(), *make, check.strip()])
     own = ["import torch" if script.arrays == "torch" else "import numpy as np", *writer.imports]
-    own += ["import faulthandler"] * ("faulthandler." in check) + ["import re"] * ("re.search" in check)
-    imports = list(dict.fromkeys([*script.imports, *own]))
+    return assembled(title, [*script.imports, *own], [script.body.strip(), *make, check])
+
+
+def failure_check(result: Result, timeout: float) -> str:
+    """For an error, a crash or a hang of `run(make_inputs())`."""
+    if result.verdict == "error":
+        return _raises(result.message or "")
+    return _SURVIVES if result.verdict == "crash" else _ends_within(timeout)
+
+
+def assembled(title: str, imports: Sequence[str], parts: Sequence[str]) -> str:
+    """The last part is the check."""
+    body, check = "\n\n\n".join(parts).strip(), parts[-1]
+    more = ["import faulthandler"] * ("faulthandler." in check) + ["import re"] * ("re.search" in check)
+    imports = list(dict.fromkeys([*imports, *more]))
     constants = ", ".join(name for name in ("inf", "nan") if re.search(rf"\b{name}\b", body))
     first = ["import sys", *[f"from math import {constants}"] * bool(constants)]
     head = _comment(title) + "\n# Exits with 1 while the bug is there, 0 once it is fixed, and 2 if it cannot run."

@@ -22,12 +22,12 @@ from difftest.models.calling import Item, Seen
 from difftest.models.comparing import Compared, compare
 from difftest.models.concluding import concluded, eager_outcome, searched
 from difftest.models.expecting import SPECIAL, Expectation, Start, as_it_is, expect, floating_inputs, redraw
-from difftest.models.exporting import ExportedModel
+from difftest.models.exporting import Export, ExportedModel
 from difftest.models.loading import complaint, load_model, seed_all
 from difftest.program.models import ModelFile
 from difftest.results.outcomes import InternalFault, Outcome, bad_model
 from difftest.results.times import Times
-from difftest.results.verdicts import FAULTLESS, Phase
+from difftest.results.verdicts import FAULTLESS, PASSED, Phase
 from difftest.worker import timing
 from difftest.worker.harness import BackendRaised, Harness
 from difftest.worker.plan import Plan
@@ -35,6 +35,8 @@ from difftest.worker.tensor_files import load, save
 
 # Its state and inputs are held this many times over, some of them in f64.
 _COPIES = 14
+# Timing calls a model more often than is worth doing again.
+_OFTEN = 8
 Build = Callable[[Model], CompiledModel]
 
 
@@ -46,6 +48,8 @@ class Built:
     exported: ExportedModel | None = None
     seconds: float | None = None
     """What its first calls took, once they have been made."""
+    uses: int = 0
+    """How often its calls have been made."""
 
 
 @dataclass
@@ -135,7 +139,7 @@ class ModelService:
         save(expected, path)
         recording = replace(expected.recording, outputs=[y.new_empty(0) for y in expected.recording.outputs])
         del expected
-        outcome = eager_outcome(recording) if judges else Outcome("match")
+        outcome = eager_outcome(recording, Audit()) if judges else Outcome("match")
         outcome.draw = None if outcome.verdict == "match" else str(which)
         return outcome
 
@@ -174,29 +178,47 @@ class ModelService:
             built.exported.calls.clear()
         seed_all(self._seed + 2)
         seen = calling.make_calls(built.compiled, calls, built.model.mode, running, is_written, start.tensors)
+        built.uses += 1
         if built.seconds is None:
             built.seconds = time.perf_counter() - began - (self.harness.paused - paused)
         if audit is not None and audit.fault:
             raise InternalFault(audit.fault)
         return seen
 
+    def exported_calls(self) -> list[tuple[Export, list[Tensor]]]:
+        """Those of the last check, if the backend took the model as a program."""
+        return self._built.exported.calls if self._built and self._built.exported else []
+
     def expectation(self, path: Path) -> Expectation:
         expected: Expectation = load(path)
         return replace(expected, recording=expected.recording.to(self.harness.device))
 
     def check(self, file: ModelFile, path: Path) -> Checked:
-        """The last draw's compilation serves this one too. Python's state may be left from it, so only a pass counts."""
-        start = start_of(path)
+        """The last draw's compilation serves this one too, but a failure there may come from the model's own memory."""
+        start, stale, uses = start_of(path), None, 0
         if self._built is not None and self._built.file == file:
+            uses, is_seen = self._built.uses, self._built.compiled.state is not None
             checked = self._checked(self._built, start, path)
             if checked.outcome.verdict in FAULTLESS:
                 return checked
+            is_plain = is_seen and not any(item.role == "state" for item in start.written)
+            stale = checked.outcome if checked.outcome.verdict == "mismatch" and is_plain else None
             del checked
         try:
-            self._built = self.build(file, start)
+            built = self._built = self.build(file, start)
+            checked = self._checked(built, start, path)
+            if stale is not None and checked.outcome.verdict in PASSED and self._forgets(file, start, path, uses):
+                return Checked(replace(stale, reason=f"after calls with other values, {stale.reason}"))
         except BackendRaised as raised:
             return Checked(replace(raised.outcome, fatal=True))
-        return self._checked(self._built, start, path)
+        return checked
+
+    def _forgets(self, file: ModelFile, start: Start, path: Path, uses: int) -> bool:
+        """Whether eager gives the same after the calls have been made that many times."""
+        eager = self.build(file, start, as_it_is)
+        for _ in range(uses):
+            self.run(eager, start)
+        return compare(self.run(eager, start), self.expectation(path), eager.compiled).outcome.verdict in PASSED
 
     def _checked(self, built: Built, start: Start, path: Path) -> Checked:
         compiled, audit = built.compiled, Audit(self.harness.interlude, compares_graphs=start.which.theme != "NaN")
@@ -255,6 +277,9 @@ class ModelService:
                 )
         except BackendRaised as raised:
             return raised.outcome
+        finally:
+            if self._built is not None:
+                self._built.uses = _OFTEN
 
 
 def _timed(

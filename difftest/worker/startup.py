@@ -49,7 +49,7 @@ def _configure(settings: Settings) -> str:
     return "cuda"
 
 
-def _hardware(device: str) -> str:
+def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")
@@ -57,7 +57,7 @@ def _hardware(device: str) -> str:
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
-def _numeric_settings(device: str) -> dict[str, str | bool | None]:
+def numeric_settings(device: str) -> dict[str, str | bool | None]:
 
     if device == "cpu":
         return {"instruction set": torch.backends.cpu.get_cpu_capability()}
@@ -76,7 +76,7 @@ def _open_backend(spec: BackendSpec, device: str, threads: int) -> Backend:
     return backend
 
 
-def _run_setup(path: str) -> None:
+def run_setup(path: str) -> None:
     """As a module, so that torch can pickle the passes that it defines. It may import its neighbours."""
     if path in _set_up:
         return
@@ -103,12 +103,12 @@ def open_service(
         device = _configure(settings)
         harness = Harness(settings, device, announce)
         for path in spec.setup:
-            _run_setup(path)
+            run_setup(path)
         backend = _open_backend(spec, device, settings.threads)
         harness.backend_started()
         service = (Baseline if spec.label == EAGER else Service)(backend, harness)
         versions = dict(backend.versions())
-        hello = Hello(device, _hardware(device), versions, _numeric_settings(device), sorted(service.features))
+        hello = Hello(device, hardware(device), versions, numeric_settings(device), sorted(service.features))
         # A user's own backend, options or patch may be broken on purpose. That is a verdict, not a failure to start.
         if settings.warms_up and spec.argument is None and spec.name != EAGER:
             service.warm_up(TRIVIAL, strict=not spec.options and not spec.setup)
