@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from difftest.ci.speed import Timing, is_slower, margin, stall
@@ -28,11 +29,13 @@ _Pair = tuple[Result, Result]
 
 def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -> Comparison:
     """Raises `UsageError` if the runs have no result in common, or none but eager's when both have other backends."""
+    edited = _edited_models(old, new)
     before, after = ({result.key: result for result in run.results} for run in (old, new))
     pairs = [(before[key], result) for key, result in after.items() if key in before]
     with_compilers = len(old.backends) > 1 and len(new.backends) > 1
     if not any(result.backend != EAGER or not with_compilers for _, result in pairs):
-        raise UsageError(f"{old_name} and {new_name} have no case in common on the same backend and value profile")
+        complaint = f"{old_name} and {new_name} have no case in common on the same backend and value profile"
+        raise UsageError(". ".join([complaint, *edited]))
     first, second = old.identity, new.identity
     other_inputs, other_clock = ([k for k in keys if first.get(k) != second.get(k)] for keys in (_INPUTS, _CLOCK))
 
@@ -41,7 +44,7 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
     for was, now in pairs:
         found = _verdict_change(was, now, (now.case, now.backend) in flaky)
         if found is None and not other_inputs:
-            found = _accuracy_change(was, now)
+            found = _accuracy_change(was, now, is_model=new.cases[now.case].file is not None)
         if found is not None:
             changes.append(_change(new.cases, was, now, *found))
     for key, result in after.items():
@@ -57,7 +60,7 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
             speeds[backend] = Speed(len(timed), ratio, margin(timings), stall(timings))
             changes += _speed_changes(new.cases, timed, speeds[backend])
 
-    caveats = []
+    caveats = [*edited]
     if other_inputs:
         caveats.append(f"The runs differ in {' and '.join(other_inputs)}, so a change need not be a backend's doing.")
     if other_clock:
@@ -77,6 +80,16 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
         speed=speeds,
         changes=_distinct(changes),
     )
+
+
+def _edited_models(old: StoredRun, new: StoredRun) -> list[str]:
+    """The caveat, if a model's file differs between the runs, which makes it another case."""
+    gone, come = (
+        {(case.name, case.mode) for case in ours.cases.values() if case.file and case.id not in theirs.cases}
+        for ours, theirs in ((old, new), (new, old))
+    )
+    names = sorted({str(name) for name, _ in gone & come})
+    return [f"These models are not compared, because their files have changed: {', '.join(names)}."] if names else []
 
 
 def _recorded_in(identity: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,13 +118,23 @@ def _outcome(result: Result) -> str:
     return f"{result.verdict}: {result.reason}" if result.reason else result.verdict
 
 
+def _moves(old: Result, new: Result) -> list[str]:
+    """How the place of a model's fault has changed. Kernels' names and files' paths change without meaning anything."""
+    if old.where is None or new.where is None:
+        return []
+    parts = [("module", old.where["module"], new.where["module"]), ("stage", old.where["stage"], new.where["stage"])]
+    return [f"the {name} was {was!r}, now {now!r}" for name, was, now in parts if None not in (was, now) and was != now]
+
+
 def _verdict_change(old: Result, new: Result, is_flaky: bool) -> tuple[str, bool, str] | None:
     """The kind of change, whether it is for the worse, and its description."""
     was_wrong, is_wrong = old.verdict in FINDINGS, new.verdict in FINDINGS
     was_right, is_right = old.verdict in PASSED, new.verdict in PASSED
     detail = f"was {old.verdict}, now {_outcome(new)}"
-    if (was_right and is_right) or Symptom.of(old) == Symptom.of(new):
+    moves = _moves(old, new) if was_wrong and is_wrong else []
+    if (was_right and is_right) or (Symptom.of(old) == Symptom.of(new) and not moves):
         return None
+    detail = "; ".join([*moves, detail])
     if is_wrong and is_flaky:
         return "flaky", False, detail
     if is_wrong:
@@ -124,9 +147,11 @@ def _verdict_change(old: Result, new: Result, is_flaky: bool) -> tuple[str, bool
     return ("no longer compared", was_right, detail) if was_right or was_wrong else None
 
 
-def _accuracy_change(old: Result, new: Result) -> tuple[str, bool, str] | None:
+def _accuracy_change(old: Result, new: Result, is_model: bool) -> tuple[str, bool, str] | None:
     if old.verdict not in PASSED or new.verdict not in PASSED:
         return None
+    if is_model:  # its error is now that of an output and now that of one kernel, so only its verdicts compare
+        old, new = replace(old, ref_max_ulp=None), replace(new, ref_max_ulp=None)
     detail = f"was {old.verdict}, now {_outcome(new)}"
     if old.ref_max_ulp is not None and new.ref_max_ulp is not None:
         detail = f"{old.ref_max_ulp:.3g} ULP from the reference, then {new.ref_max_ulp:.3g}; {detail}"

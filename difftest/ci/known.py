@@ -31,6 +31,9 @@ class KnownIssue:
     ops: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     cases: tuple[str, ...] = ()
+    mode: tuple[str, ...] = ()
+    module: tuple[str, ...] = ()
+    stage: tuple[str, ...] = ()
     values: tuple[str, ...] = ()
     kind: tuple[str, ...] = ()
     draw: tuple[str, ...] = ()
@@ -44,6 +47,8 @@ class KnownIssue:
             _fits(result.backend, self.backend)
             and _fits(result.device, self.device)
             and _fits(result.values, self.values)
+            and _fits(case.mode, self.mode)
+            and (case.file is None or not (self.ops or self.dtypes))  # a model lists neither
             and all(_fits(op, self.ops) or _fits(op.rpartition(".")[0], self.ops) for op in case.ops)
             and (not self.cases or _is_among(case, self.cases))
             and (not self.dtypes or not _dtypes(case, result).isdisjoint(self.dtypes))
@@ -57,6 +62,8 @@ class KnownIssue:
             and self.covers(case, result)
             and _fits(result.kind, self.kind)
             and _fits(result.draw, self.draw)
+            and _fits(result.where["module"] if result.where else None, self.module)
+            and _fits(result.where["stage"] if result.where else None, self.stage)
             and (self.message is None or self.message.search(result.reason or "") is not None)
         )
 

@@ -6,14 +6,15 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from difftest.ci.known import KnownIssue
 from difftest.errors import UsageError
-from difftest.program import DTYPES
+from difftest.program import DTYPES, MODES
 from difftest.results import FINDINGS
+from difftest.results.blame import Stage
 from difftest.settings import PROFILES
 from difftest.sources.content import decode, read_bytes
 from difftest.sources.entries import Unreadable
@@ -25,6 +26,8 @@ _NARROWING = ("ops", "cases", "program", "message")
 _CHOICES = {
     "verdict": (*FINDINGS, "imprecise", "inconclusive"),
     "device": ("cpu", "cuda"),
+    "mode": MODES,
+    "stage": get_args(Stage),
     "values": PROFILES,
     "dtypes": tuple(DTYPES),
 }

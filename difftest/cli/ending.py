@@ -12,12 +12,13 @@ import typer
 from difftest.ci.compare import compare_runs
 from difftest.ci.known import KnownIssue, label, review
 from difftest.ci.known_files import load_known
-from difftest.ci.status import compared_nothing, failures
+from difftest.ci.status import SKIP_INVALID, bad_models, compared_nothing, failures, unchecked_files
 from difftest.cli import options
 from difftest.cli.progress import print_summary
 from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, say
 from difftest.errors import UsageError
+from difftest.report.wording import counted
 from difftest.results import FINDINGS, INTERNAL, VERDICTS
 from difftest.store import RunStore, StoredRun, read_run
 from difftest.store.export import COMPARISON_FILE
@@ -50,6 +51,7 @@ class Ending:
     fail_on: tuple[str, ...] | None
     issues: Sequence[KnownIssue]
     baseline: tuple[Path, StoredRun] | None
+    skip_invalid: bool = False
 
     @classmethod
     def from_options(
@@ -59,6 +61,7 @@ class Ending:
         known: Sequence[Path] | None,
         no_bundled_known: bool,
         out: Path | None,
+        skip_invalid: bool = False,
     ) -> "Ending":
         """Call it before the run, so that a bad file costs no work."""
         verdicts = None
@@ -67,7 +70,7 @@ class Ending:
         if baseline is not None and out is not None and baseline.resolve() == out.resolve():
             raise UsageError("--baseline and --out name the same folder, so the run would be compared with itself")
         issues = load_known(known or (), bundled=not no_bundled_known)
-        return cls(verdicts, issues, None if baseline is None else (baseline, read_run(baseline)))
+        return cls(verdicts, issues, None if baseline is None else (baseline, read_run(baseline)), skip_invalid)
 
     def finish(self, folder: Path, command: str, interrupted: bool) -> Status:
         """End the run in the folder, whose store must be closed. `command` is the one that would resume it."""
@@ -80,6 +83,8 @@ class Ending:
         if run.missing:
             cause = "Interrupted" if interrupted else "The budget ran out"
             say(f"{cause} with {run.missing:,} results to go. To resume:\n  {command}")
+        for reason in bad_models(run):
+            complain(reason)
         if interrupted:
             return Status.INTERRUPTED
         if faults := [result for result in run.results if result.kind == INTERNAL]:
@@ -93,6 +98,9 @@ class Ending:
             return Status.FOUND
         if why := compared_nothing(run):
             complain(why)  # and not raised, since its errors can still be triaged
+            return Status.USAGE
+        if files := unchecked_files(run):
+            complain(f"{counted(len(files), 'model')} could not be checked. Give --skip-invalid to pass without them.")
             return Status.USAGE
         return Status.OK
 
@@ -109,7 +117,7 @@ class Ending:
                 problem = error
         if comparison is None and run.comparison is not None:  # resumed without its baseline
             (folder / COMPARISON_FILE).unlink(missing_ok=True)
-        meta = {"fail on": self.fail_on, "known": known, "comparison": comparison}
+        meta = {"fail on": self.fail_on, "known": known, "comparison": comparison, SKIP_INVALID: self.skip_invalid}
         run.meta |= meta
         with closing(RunStore(folder)) as store:
             store.annotate(run.results, meta)

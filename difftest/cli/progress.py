@@ -1,6 +1,7 @@
 """What a run shows while it works, and when it ends."""
 
 import sys
+import textwrap
 import threading
 import time
 from collections import Counter
@@ -13,9 +14,15 @@ from rich.text import Text
 
 from difftest.cli.terminal import STYLES, console, print_table, say
 from difftest.report import wording
-from difftest.report.speedups import speedups_by_backend, speedups_by_model, speedups_by_op
-from difftest.report.summary import by_backend
-from difftest.results import FINDINGS, VERDICTS, CaseRecord, Result
+from difftest.report.speedups import (
+    speedups_by_backend,
+    speedups_by_model,
+    speedups_by_op,
+    speedups_of_whole_models,
+    worst_results,
+)
+from difftest.report.summary import by_backend, kernel_counts
+from difftest.results import FINDINGS, PASSED, VERDICTS, CaseRecord, Result
 from difftest.settings import EAGER
 from difftest.store import StoredRun
 from difftest.store.changes import Comparison
@@ -24,6 +31,8 @@ from difftest.text import printable
 _SECONDS_BETWEEN_LINES = 15
 _MOST_OF_A_KIND = 20
 _MOST_INCONCLUSIVE = 5
+_FEW_MODELS = 10
+_LONGEST_REASON = 300
 _LEFT_OUT = {
     "overhead": "call overhead alone",
     "view": "views",
@@ -86,16 +95,57 @@ class Display:
         return f"{self._done:,}/{self._total:,} results, {timedelta(seconds=round(left))} left"
 
 
+def _print_each_speedup(run: StoredRun, compilers: Sequence[str]) -> None:
+    worst = worst_results(result for result in run.results if run.cases[result.case].file is not None)
+
+    def cell(result: Result | None) -> str:
+        if result is None or not result.speedup:
+            return "-"
+        return wording.speedup(result) + ("" if result.verdict in PASSED else f", {result.verdict}")
+
+    rows = [[case.title, *(cell(worst.get((case.id, name))) for name in compilers)] for case in run.cases.values()]
+    if rows := [row for row in rows if set(row[1:]) - {"-"}]:
+        say("\nSpeedups of whole models, with 95% intervals:")
+        print_table(["model", *compilers], rows)
+
+
+def _print_wrong_models(run: StoredRun) -> None:
+    """New before known. A model that goes wrong in the same place in both modes has one block."""
+    blocks: dict[object, list[Result]] = {}
+    wrong = (r for r in run.results if r.verdict in FINDINGS and run.cases[r.case].file is not None)
+    for result in sorted(worst_results(wrong).values(), key=lambda r: (r.known is not None, FINDINGS.index(r.verdict))):
+        case, parts = run.cases[result.case], wording.whereabouts(result) or {"reason": result.reason}
+        key = (case.file or case.id, result.backend, result.verdict, result.known, *parts.items())
+        blocks.setdefault(key, []).append(result)
+    for results in list(blocks.values())[:_MOST_OF_A_KIND]:
+        first, modes = results[0], " and ".join(sorted(run.cases[result.case].mode for result in results))
+        rest = f" {run.cases[first.case].name} on {first.backend}, in {modes}"
+        rest += f" (known: {first.known})" if first.known else ""
+        console().print(Text.assemble("\n", (first.verdict, STYLES[first.verdict]), printable(rest)), soft_wrap=True)
+        for label, text in {**wording.whereabouts(first), "reason": first.reason or ""}.items():
+            say(f"  {label:<7} {textwrap.shorten(text, _LONGEST_REASON) if label == 'reason' else text}")
+    if len(blocks) > _MOST_OF_A_KIND:
+        say(f"\nThe report has {len(blocks) - _MOST_OF_A_KIND:,} more.")
+
+
 def _print_speed(run: StoredRun) -> None:
     compilers = [name for name in run.backends if name != EAGER]
-    for what, groups in (("operators", speedups_by_op(run)), ("models", speedups_by_model(run))):
+    tables = {
+        "Mean speedups of operators": speedups_by_op(run),
+        "Mean speedups of models, weighted by calls": speedups_by_model(run),
+    }
+    if len({case.name for case in run.cases.values() if case.file is not None}) > _FEW_MODELS:
+        tables["Speedups of whole models"] = speedups_of_whole_models(run)
+    else:
+        _print_each_speedup(run, compilers)
+    for title, groups in tables.items():
         rows = []
         for name in compilers:
             ranked = sorted((mean, group) for group, means in groups.items() if (mean := means[name].speedup))
             if len(ranked) > 1:
                 rows.append([name, *(f"{mean:.2f}x {group}" for mean, group in (ranked[0], ranked[-1]))])
         if rows:
-            say(f"\nMean speedups of {what}{', weighted by calls' if what == 'models' else ''}:")
+            say(f"\n{title}:")
             print_table(["backend", "lowest", "highest"], rows)
     left_out = sum((mean.left_out for mean in speedups_by_backend(run).values()), Counter[str]())
     if left_out:
@@ -126,9 +176,12 @@ def print_summary(run: StoredRun) -> None:
     if cached := sum(result.cached for result in run.results):
         timed = ", with their timings" if any(result.cached and result.time_us for result in run.results) else ""
         say(f"\n{cached:,} of {len(run.results):,} results are from the cache{timed}. --no-cache runs them again.")
+    _print_wrong_models(run)
     _print_speed(run)
     say(f"\nCases by their worst verdict over the value profiles ({', '.join(run.identity['values'])}):")
     print_table(["backend", *shown, "speedup"], rows, numeric=True)
+    for position, line in enumerate(kernel_counts(run)):
+        say(line if position else f"\n{line}")
     _print_inconclusive(run)
     for position, issue in enumerate(run.known):
         if not position:

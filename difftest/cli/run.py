@@ -103,7 +103,7 @@ def run(
     if fuzzing and budget is None and limit is None:
         budget = fuzz.BUDGET
     deadline = None if budget is None else time.monotonic() + options.seconds("--budget", budget)
-    end = ending.Ending.from_options(fail_on, baseline, known, no_bundled_known, out)
+    end = ending.Ending.from_options(fail_on, baseline, known, no_bundled_known, out, skip_invalid)
     part = None if shard is None else Shard.parse(shard)
     if ray is not None and in_process:
         raise UsageError("--in-process uses no workers, so it cannot go with --ray")

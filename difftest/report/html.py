@@ -10,11 +10,12 @@ from pathlib import Path
 
 import jinja2
 
+from difftest.ci.status import bad_models
 from difftest.errors import UsageError
 from difftest.report import payload, tables, wording
 from difftest.report.problems import problems
 from difftest.report.speedups import speedups_by_model, worst_results
-from difftest.report.summary import by_backend
+from difftest.report.summary import by_backend, kernel_counts
 from difftest.results import FINDINGS, VERDICTS
 from difftest.store import StoredRun
 from difftest.store.changes import Comparison
@@ -24,7 +25,7 @@ from difftest.triage.findings import read_findings
 REPORT_FILE = "index.html"
 COMPARISON_PAGE = "comparison.html"
 _PAGE = "difftest.report.page"
-_SCRIPTS = ("dom.js", "data.js", "charts.js", "list.js", "finding.js", "case.js", "views.js")
+_SCRIPTS = ("dom.js", "data.js", "charts.js", "list.js", "finding.js", "model.js", "case.js", "views.js")
 
 
 def _link(view: str, *path: str, **query: object) -> str:
@@ -86,6 +87,9 @@ def write_report(run: StoredRun, folder: Path) -> Path:
         totals=totals,
         ops=tables.by_op(run, worst, found),
         models=tables.by_model(run, worst),
+        whole_models=tables.whole_models(run, worst),
+        kernel_counts=kernel_counts(run),
+        bad_models=bad_models(run),
         model_speeds=speedups_by_model(run),
         verdicts=[v for v in reversed(VERDICTS) if v == "match" or any(t.verdicts[v] for t in totals.values())],
         finished=len({result.case for result in run.results}),

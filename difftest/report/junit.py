@@ -5,9 +5,10 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-from difftest.ci.status import failures
+from difftest.ci.status import failures, unchecked_files
+from difftest.report import wording
 from difftest.report.speedups import worst_results
-from difftest.results import INTERNAL, PASSED, Result
+from difftest.results import INTERNAL, PASSED, CaseRecord, Result
 from difftest.store import StoredRun
 from difftest.store.export import replace_file
 
@@ -30,9 +31,18 @@ def _outcome(result: Result | None, failure: str | None, fault: Result | None) -
     return "skipped", f"{known}{result.verdict}: {result.reason}"
 
 
+def _subject(case: CaseRecord, result: Result | None) -> str:
+    """A program's text, or a model's file and where it went wrong."""
+    if case.file is None:
+        return case.program
+    parts = {"file": case.file, "mode": case.mode, **(wording.whereabouts(result) if result else {})}
+    return "".join(f"{label}: {text}\n" for label, text in parts.items() if text)
+
+
 def write_junit(run: StoredRun, folder: Path) -> None:
     failing, worst = failures(run), worst_results(run.results)
-    faults = {(result.case, result.backend): result for result in run.results if result.kind == INTERNAL}
+    unchecked = unchecked_files(run)
+    faults = {(r.case, r.backend): r for r in run.results if r.kind == INTERNAL or run.cases[r.case].file in unchecked}
     root = ElementTree.Element("testsuites", name="difftest")
     for backend in run.backends:
         suite = ElementTree.SubElement(root, "testsuite", name=backend, tests=str(len(run.cases)))
@@ -44,7 +54,7 @@ def write_junit(run: StoredRun, folder: Path) -> None:
                 tag, message = outcome
                 tags[tag] += 1
                 element = ElementTree.SubElement(test, tag, message=message)
-                element.text = None if tag == "skipped" else f"{message}\n\n{case.program}"
+                element.text = None if tag == "skipped" else f"{message}\n\n{_subject(case, worst.get(key))}"
         suite.attrib |= {"failures": str(tags["failure"]), "errors": str(tags["error"])}
         suite.set("skipped", str(tags["skipped"]))
     ElementTree.indent(root)

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from difftest.ci.status import compared_nothing, failures
+from difftest.ci.status import bad_models, compared_nothing, failures, unchecked_files
 from difftest.report import wording
 from difftest.report.speedups import worst_results
-from difftest.report.summary import by_backend
-from difftest.results import INTERNAL, VERDICTS
+from difftest.report.summary import by_backend, kernel_counts
+from difftest.report.tables import whole_models
+from difftest.results import INTERNAL, VERDICTS, Result
 from difftest.store import StoredRun
 from difftest.store.export import replace_file
 
@@ -36,14 +37,22 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[st
         yield f"The report has {len(rows) - _MOST_ROWS:,} more.\n"
 
 
+def _model_cell(result: Result | None) -> str:
+    if result is None:
+        return ""
+    return f"{result.verdict}, {wording.speedup(result)}" if result.speedup else result.verdict
+
+
 def _lines(run: StoredRun) -> Iterator[str]:
-    failing, totals = failures(run), by_backend(run)
+    failing, totals, worst = failures(run), by_backend(run), worst_results(run.results)
     state = wording.counted(len(failing), "failure")
     idle = compared_nothing(run)
     if any(result.kind == INTERNAL for result in run.results):
         state += ", and a fault of difftest itself,"
     elif not failing and idle:
         state = "nothing was compared on a backend"
+    elif not failing and (unchecked := unchecked_files(run)):
+        state = f"{wording.counted(len(unchecked), 'model')} could not be checked"
     yield f"## difftest: {state} in {wording.counted(len(run.cases), 'case')}\n"
     if run.missing:
         yield f"**The run is unfinished:** {wording.counted(run.missing, 'result')} to go.\n"
@@ -55,14 +64,25 @@ def _lines(run: StoredRun) -> Iterator[str]:
         for name, t in totals.items()
     ]
     yield from _table(["backend", *shown, "speedup"], rows)
+    yield from (f"{_code(line, in_table=False)}\n" for line in kernel_counts(run))
     if failing:
         yield "### Failures\n"
         rows = [
             [_code(backend), _code(f"{run.cases[case].title} {case}"), _code(why)]
             for (case, backend), why in failing.items()
         ]
-        yield from _table(["backend", "case", "why"], rows)
-    if loose := [result for result in worst_results(run.results).values() if result.verdict == "inconclusive"]:
+        headers = ["backend", "case", "why"]
+        if any(places := [_code(wording.place(worst[key])) for key in failing]):
+            headers, rows = [*headers, "where"], [[*row, place] for row, place in zip(rows, places, strict=True)]
+        yield from _table(headers, rows)
+    if reasons := bad_models(run):
+        yield "### Bad model files\n"
+        yield from _table(["why"], [[_code(reason)] for reason in reasons])
+    if models := whole_models(run, worst):
+        yield "### Models\n"
+        rows = [[_code(case.title), *map(_model_cell, results)] for case, results in models]
+        yield from _table(["model", *map(_code, run.backends)], rows)
+    if loose := [result for result in worst.values() if result.verdict == "inconclusive"]:
         yield "### Inconclusive\n"
         rows = [
             [_code(text) for text in (r.backend, f"{run.cases[r.case].title} {r.case}", str(r.reason))] for r in loose

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from difftest.program import DTYPES
-from difftest.report.problems import Problem
+from difftest.program.models import ARCHIVE, SOURCE
+from difftest.report import wording
+from difftest.report.problems import Problem, models_of
 from difftest.report.speedups import left_out_as
 from difftest.results import VERDICTS, CaseRecord, Result
 from difftest.store import StoredRun
@@ -67,6 +69,8 @@ class _Names(dict[str, int]):
 
 
 def _summary(case: CaseRecord) -> str:
+    if case.file is not None:
+        return case.file.rpartition("/")[2] or "a watched graph"
     inputs = re.findall(r"T\((\[.*?\]), (\w+)", case.program)
     return ", ".join(f"{dtype}{shape.replace(' ', '')}" for shape, dtype in inputs)[:_LONGEST_SUMMARY]
 
@@ -86,14 +90,22 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
                 left_out_as(r) if r.speedup else None,
                 r.known,
                 r.reason,
+                *([{"place": wording.place(r), "line": r.source_text, **r.where}] if r.where else []),
             ]
             for r in results
         ]
         elements = next((r.elements for r in results if r and r.elements is not None), None)
         replayed = run.identity.get("dtype") or "f16"
-        dtypes = sorted({replayed if dtype == "f16" else dtype for dtype in _DTYPE.findall(case.program)})
-        about = [case.id, case.name, case.mode, [ops[op] for op in case.ops], [models[model] for model in case.models]]
-        rows.append([*about, dtypes, _summary(case), elements, cells])
+        recorded = _DTYPE.findall(case.program) if case.file is None else []
+        dtypes = sorted({replayed if dtype == "f16" else dtype for dtype in recorded})
+        about = [
+            case.id,
+            case.name,
+            case.mode,
+            [ops[op] for op in case.ops],
+            [models[name] for name in models_of(case)],
+        ]
+        rows.append([*about, dtypes, _summary(case), elements, cells, case.file])
     listed = [
         {"backend": p.backend, "verdict": p.verdict, "title": p.title, "cases": [position[case] for case in p.results]}
         | {"id": p.finding and p.finding.id, "first": p.worst[0].case}
@@ -106,28 +118,40 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
 
 
 def _rerun(run: StoredRun) -> dict[str, list[str]]:
-    """The options that decide a result, and those that named the traces."""
+    """The options that decide any result, those for programs alone, and those that named the traces."""
     identity = run.identity
     options = ["--backends", ",".join(run.backends), "--device", identity["device"]]
     for label, settings in identity.get("options", {}).items():
         options += [word for key, value in settings.items() for word in ("--option", f"{label}.{key}={value}")]
     options += [word for path in identity.get("setup", ()) for word in ("--setup", path)]
-    modes = sorted({case.mode for case in run.cases.values()})
-    options += ["--mode", ",".join(modes)] * (modes != ["eval"])
-    for name in ("seed", "dtype", "threads"):
+    for name in ("seed", "threads"):
         options += [f"--{name}", str(identity.get(name))] if identity.get(name) else []
     options += ["--values", ",".join(identity["values"])] * (len(identity["values"]) == 1)
-    options += ["--full-size"] * bool(identity.get("full-size")) + ["--no-timing"] * (not identity.get("timing"))
+    options += ["--no-timing"] * (not identity.get("timing"))
+    modes = sorted({case.mode for case in run.cases.values() if case.file is None})
+    programs = ["--mode", ",".join(modes)] * (modes != ["eval"]) + ["--full-size"] * bool(identity.get("full-size"))
+    programs += ["--dtype", str(identity["dtype"])] if identity.get("dtype") else []
+    command = next((line for line in run.meta.get("command", "").split("\n") if "--traces" in line), "")
     try:
-        words = shlex.split(run.meta.get("command", "").partition("\n")[0].replace("--traces=", "--traces "))
+        words = shlex.split(command.replace("--traces=", "--traces "))
     except ValueError:
         words = []
     traces = [word for at, flag in enumerate(words) if flag == "--traces" for word in words[at : at + 2]]
-    return {"options": [*options, "--no-cache"], "traces": traces}
+    return {"options": options, "programs": [*programs, "--no-cache"], "traces": traces}
+
+
+def _model_code(run: StoredRun, results: Sequence[Result]) -> dict[str, dict[str, str | None]]:
+    """By backend. A run keeps the code of the last profile that gave some, and each may name another kernel."""
+    found = {}
+    for r in sorted(results, key=lambda r: run.identity["values"].index(r.values)):
+        kernel = r.where["kernel"] if r.where else None
+        if (r.case, r.backend) in run.code and (kernel or r.backend not in found):
+            found[r.backend] = {"text": _cut(run.code[r.case, r.backend]), "kernel": kernel, "values": r.values}
+    return found
 
 
 def parcels(run: StoredRun, problems: Sequence[Problem]) -> list[str]:
-    """Every case's program and results. Code and error profiles are there for each problem's worst cases alone."""
+    """Every case's program and results. A program has code and error profiles only among a problem's worst cases."""
     shown = {result.key for problem in problems for result in problem.worst}
     faults = (
         result for result in run.results if result.verdict == "skipped" and (result.case, result.backend) in run.code
@@ -145,7 +169,14 @@ def parcels(run: StoredRun, problems: Sequence[Problem]) -> list[str]:
             if r.key in shown
         ]
         about = {"program": _cut(case.program), "whole": len(case.program) <= _LONGEST_TEXT, "models": case.models}
-        return about | {"results": rows, "shown": listings}
+        if case.file is None:
+            return about | {"results": rows, "shown": listings}
+        return about | {
+            "results": rows,
+            "code": _model_code(run, results[case.id]),
+            "more": [{"where": wording.whereabouts(r), "profile": r.error_profile} for r in results[case.id]],
+            "checkable": case.file.endswith((SOURCE, ARCHIVE)),
+        }
 
     # One parcel at a time, since the rows of a whole dataset would take much memory.
     cases, size = list(run.cases.values()), CASES_PER_PARCEL

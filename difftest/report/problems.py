@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from difftest.results import FINDINGS, Result
+from difftest.results import FINDINGS, CaseRecord, Result
 from difftest.results.symptoms import Symptom
 from difftest.store import StoredRun
 from difftest.triage.findings import Finding
@@ -35,6 +35,11 @@ class Problem:
         return sorted(results, key=lambda r: (r.case != reduced, -(r.ref_max_ulp or 0), r.elements or 0))[:_SHOWN]
 
 
+def models_of(case: CaseRecord) -> list[str]:
+    """The models that use a program, or the one that the case is."""
+    return [case.name] if case.file and case.name else list(case.models)
+
+
 def problems(run: StoredRun, findings: Sequence[Finding]) -> list[Problem]:
     """New before known, then by severity, then by the models and cases that they touch."""
     owners: dict[tuple[str, str, str], list[Finding | None]] = {}
@@ -53,10 +58,11 @@ def problems(run: StoredRun, findings: Sequence[Finding]) -> list[Problem]:
             sort = Symptom.of(result).sort
             name = finding_or_none.id if finding_or_none else (*key[1:], result.known or (case.title, sort))
             if name not in found:
-                title = " → ".join(finding_or_none.ops) if finding_or_none else case.title
+                ops = finding_or_none.ops if finding_or_none and case.file is None else []
+                title = " → ".join(ops) or case.title
                 found[name] = Problem(result.backend, result.verdict, result.known, title, finding_or_none)
             found[name].results[case.id] = result
-            found[name].models.update(case.models)
+            found[name].models.update(models_of(case))
 
     def rank(p: Problem) -> tuple[bool, int, bool, int, int]:
         return p.known is not None, FINDINGS.index(p.verdict), p.finding is None, -len(p.models), -len(p.results)

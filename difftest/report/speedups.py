@@ -73,7 +73,12 @@ def speedups_by_backend(run: StoredRun) -> dict[str, Mean]:
 
 def speedups_by_op(run: StoredRun) -> dict[str, dict[str, Mean]]:
     """By operator, then backend. A program of several operators goes by its title."""
-    return _grouped(run, lambda case: {case.ops[0] if len(case.ops) == 1 else case.title: 1})
+    return _grouped(run, lambda c: {c.ops[0] if len(c.ops) == 1 else c.title: 1} if c.file is None else {})
+
+
+def speedups_of_whole_models(run: StoredRun) -> dict[str, dict[str, Mean]]:
+    """By title, then backend."""
+    return _grouped(run, lambda case: {} if case.file is None else {case.title: 1})
 
 
 def speedups_by_model(run: StoredRun) -> dict[str, dict[str, Mean]]:

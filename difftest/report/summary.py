@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from difftest.report.speedups import Mean, worst_results
+from difftest.report.wording import counted
 from difftest.results import VERDICTS, Result
 from difftest.store import StoredRun
 
@@ -27,6 +28,20 @@ class Tally:
     @property
     def worst(self) -> str:
         return max(self.verdicts, key=VERDICTS.index, default="skipped")
+
+
+def kernel_counts(run: StoredRun) -> list[str]:
+    """For each backend whose kernels were looked at, how many were judged, over all modes and profiles."""
+    judged, unjudged = Counter[str](), Counter[str]()
+    for result in run.results:
+        if result.kernels_judged is not None:
+            judged[result.backend] += result.kernels_judged
+            unjudged[result.backend] += result.kernels_unjudged or 0
+    return [
+        f"{name}: {counted(judged[name], 'kernel')} judged, {unjudged[name]:,} not judged"
+        for name in run.backends
+        if name in judged
+    ]
 
 
 def by_backend(run: StoredRun) -> dict[str, Tally]:

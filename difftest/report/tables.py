@@ -50,3 +50,10 @@ def by_op(run: StoredRun, worst: Worst, problems: Sequence[Problem]) -> list[Row
 
 def by_model(run: StoredRun, worst: Worst) -> list[Row]:
     return _table(run, worst, lambda case, _: case.models)
+
+
+def whole_models(run: StoredRun, worst: Worst) -> list[tuple[CaseRecord, list[Result | None]]]:
+    """Each model that was checked, in each mode, with a result for each backend. The worst first."""
+    models = (case for case in run.cases.values() if case.file is not None)
+    rows = [(case, [worst.get((case.id, backend)) for backend in run.backends]) for case in models]
+    return sorted(rows, key=lambda row: -max((VERDICTS.index(r.verdict) for r in row[1] if r), default=0))

@@ -1,14 +1,62 @@
-"""The sentences about known issues and comparisons that the terminal, Markdown and HTML share."""
+"""The sentences about models, known issues and comparisons that the terminal, Markdown and HTML share."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from difftest.results import KnownRecord
+from difftest.results import KnownRecord, Result
+from difftest.results.blame import Stage
 from difftest.store.changes import Change, Comparison
+
+STAGES: dict[Stage, str] = {
+    "eager": "eager's own kernel",
+    "dynamo": "tracing the model's Python",
+    "aot-autograd": "deriving the backward pass, and removing mutation",
+    "exporter": "exporting the model",
+    "decomposition": "rewriting an operator as simpler ones",
+    "graph-pass": "a pass that rewrites the graph",
+    "hlo-pass": "one of XLA's passes",
+    "optimizer": "the runtime's graph optimiser",
+    "lowering": "turning operators into loops",
+    "codegen": "generating a kernel's code",
+    "kernel": "a kernel of the backend's",
+    "backend": "somewhere in the backend",
+    "difftest": "difftest's own code",
+}
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def whereabouts(result: Result) -> dict[str, str]:
+    """What is known of where a model went wrong, by label."""
+    if (where := result.where) is None:
+        return {}
+    stage = where["stage"]
+    parts = {
+        "call": where["call"] and f"{where['call']}{f' of {result.calls}' if result.calls else ''}",
+        "tensor": where["tensor"],
+        "module": "the model's own forward" if where["module"] == "" else where["module"],
+        "source": where["source"],
+        "line": result.source_text,
+        "kernel": where["kernel"],
+        "stage": f"{stage} ({STAGES[stage]})" if stage in STAGES else stage,
+    }
+    return {label: str(text) for label, text in parts.items() if text}
+
+
+def place(result: Result) -> str:
+    """The same in one short line, which is empty if nothing is known."""
+    if (where := result.where) is None:
+        return ""
+    source = where["source"] and where["source"].rpartition("/")[2]
+    return ", ".join(filter(None, [where["module"], source, where["kernel"], where["stage"]]))
+
+
+def speedup(result: Result) -> str:
+    """With its interval."""
+    low, high = result.speedup_low, result.speedup_high
+    return f"{result.speedup:.2f}x" + (f" ({low:.2f} to {high:.2f})" if low and high else "")
 
 
 def main_versions(versions: Mapping[str, Mapping[str, str]]) -> list[tuple[str, str]]:

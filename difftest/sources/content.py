@@ -49,12 +49,16 @@ def _bounded(stream: IO[bytes] | gzip.GzipFile) -> bytes:
     while chunk := stream.read(2**20):
         buffer.write(chunk)
         if buffer.tell() > MAX_FILE_BYTES:
-            raise too_large()
+            raise TooLarge(buffer.getvalue())
     return buffer.getvalue()
 
 
-def too_large() -> Unreadable:
-    return Unreadable(f"its content is larger than the limit of {MAX_FILE_BYTES:,} bytes: split it into several files")
+class TooLarge(Unreadable):
+    def __init__(self, start: bytes = b"") -> None:
+        super().__init__(
+            f"its content is larger than the limit of {MAX_FILE_BYTES:,} bytes: split it into several files"
+        )
+        self.start = start
 
 
 def decode(data: bytes) -> str:

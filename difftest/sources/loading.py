@@ -14,8 +14,9 @@ from typing import IO
 from difftest.errors import UsageError
 from difftest.sources import hub
 from difftest.sources.cases import Problem, Traces
-from difftest.sources.content import read_bytes
+from difftest.sources.content import TooLarge, read_bytes
 from difftest.sources.entries import Unreadable
+from difftest.sources.foreign import what_else
 from difftest.sources.formats import read_entries
 from difftest.sources.logs import model_name
 from difftest.sources.merging import Collector
@@ -142,8 +143,17 @@ class _Loader:
                 )
 
     def _stream(self, stream: IO[bytes], label: str, model: str | None, values: ValueFile | None = None) -> None:
-        if not self.collector.add_entries(label, read_entries(read_bytes(stream), model), values):
-            raise Unreadable("it holds no rows")
+        problems, path, data = self.collector.problems, label if values else None, b""
+        earlier = len(problems)
+        try:
+            data = read_bytes(stream)
+            if not (entries := self.collector.add_entries(label, read_entries(data, model), values)):
+                raise Unreadable("it holds no rows")
+        except Unreadable as error:
+            raise Unreadable(what_else(error.start if isinstance(error, TooLarge) else data, path) or error) from None
+        if len(problems) - earlier == entries and (cause := what_else(data, path)):
+            del problems[earlier:]
+            raise Unreadable(cause)
 
 
 def _printable(name: str) -> str:

@@ -150,13 +150,13 @@ def read_parquet(data: bytes) -> Iterator[Entry]:
         yield from ((1, remark) for remark in unread(quote(name) for name in names if not role(name)))
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > content.MAX_FILE_BYTES:
-            raise content.too_large()
+            raise content.TooLarge
         number = size = 0
         # Batches are small because a dictionary page can make each of their rows as large as the file.
         for batch in file.iter_batches(batch_size=64, columns=list(columns.values()), use_threads=False):
             size += batch.nbytes
             if size > content.MAX_FILE_BYTES:
-                raise content.too_large()
+                raise content.TooLarge
             for record in batch.to_pylist():
                 number += 1
                 yield number, to_row({known: record[name] for known, name in columns.items()})

@@ -3,8 +3,9 @@
 const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 // It carries the program, so that it works without the traces, unless the program's values are in files beside them.
-function rerunCommand({ options, traces }, each, { program, whole }) {
-  const run = (...words) => ["difftest", "run", ...words, ...options].map(shellWord).join(" ");
+function rerunCommand({ options, programs, traces }, each, { program, whole }) {
+  if (each.file != null) return ["difftest", "check", each.file, "--mode", each.mode, ...options].map(shellWord).join(" ");
+  const run = (...words) => ["difftest", "run", ...words, ...options, ...programs].map(shellWord).join(" ");
   if (!whole || /\bdata=['"]/.test(program)) return run(...traces, "--case", each.id);
   return `printf '%s\\n' ${program.trim().split("\n").map(shellWord).join(" \\\n  ")} |\n${run("--traces", "-")}`;
 }
@@ -39,11 +40,15 @@ function ranAs(results) {
   return text && [h("h3", {}, "Ran as"), h("pre", { tabindex: 0 }, text)];
 }
 
+function errorDetails(profile) {
+  const worst = profile.worst.map((e) => [`[${e.index.join(", ")}]`, e.got, e.eager ?? "–", e.reference, figure(e.ulp === "inf" ? Infinity : e.ulp)]);
+  return [h("div.columns", {}, histogram(profile), errorMap(profile)), h("h3", {}, "The worst elements"), table(["Index", ">Got", ">Eager", ">Reference", ">ULP"], worst)];
+}
+
 function evidence({ backend, code, profile }) {
-  const worst = profile?.worst.map((e) => [`[${e.index.join(", ")}]`, e.got, e.eager ?? "–", e.reference, figure(e.ulp === "inf" ? Infinity : e.ulp)]);
   return (profile || code) && h("section.evidence", {},
     h("h2", {}, backend, " ", profile && h("span.faint", {}, `${profile.tensor}, of shape [${profile.shape.join(", ")}]`)),
-    profile && [h("div.columns", {}, histogram(profile), errorMap(profile)), h("h3", {}, "The worst elements"), table(["Index", ">Got", ">Eager", ">Reference", ">ULP"], worst)],
+    profile && errorDetails(profile),
     code && h("details", {}, h("summary", {}, "Generated code"), listing(`From ${backend}`, code)),
   );
 }
@@ -54,6 +59,8 @@ async function caseView(index, id) {
   const [detail, findings] = await Promise.all([loadDetail(index, each), loadJson("findings")]);
   const results = detail.results.toSorted((a, b) => index.backends.indexOf(a.backend) - index.backends.indexOf(b.backend));
   const problems = [...index.problems.entries()].filter(([, problem]) => problem.cases.includes(each.position));
+  const panels = problems.filter(([, problem]) => problem.id).map(([number, problem]) => findingPanel(findings[problem.id], problem, number, each));
+  if (each.file != null) return modelView(index, each, detail, results, panels);
   const elsewhere = problems.filter(([, problem]) => !detail.shown.some(({ backend }) => backend === problem.backend));
   const models = Object.entries(detail.models).sort(([, a], [, b]) => b - a);
   const chips = (entries) => h("ul.facts", {}, entries.map(([model, calls]) => h("li", {}, h("a", { href: link("cases", null, { model }) }, model), calls > 1 && ` ×${count(calls)}`)));
@@ -62,7 +69,7 @@ async function caseView(index, id) {
     h("ul.facts", {}, h("li", {}, h("code", {}, each.id)), each.ops.map((op) => h("li", {}, h("a", { href: link("op", op) }, op)))),
     h("h2", {}, "Verdicts"), verdictTable(results),
     h("p.small.faint", {}, "Where terms cancel, many ULP can still be rounding: each element has its own allowance around the reference."),
-    problems.filter(([, problem]) => problem.id).map(([number, problem]) => findingPanel(findings[problem.id], problem, number, each)),
+    panels,
     detail.shown.map(evidence),
     elsewhere.map(([, problem]) => h("p", {}, `For ${problem.backend}, the code and the charts of errors are with `, h("a", { href: link("case", problem.first) }, "this finding's worst case"), ".")),
     timingTable(results),

@@ -55,15 +55,47 @@ function againstSize(index, cases, title, y, place, layout = {}) {
   return traces.length > 0 && chart(title, "", traces, { x, y, showlegend: true, ...layout }, (id) => (location.hash = link("case", id)));
 }
 
-function errorChart(index, cases) {
-  // Zero and infinity have no place on a logarithmic axis, so each gets a line of its own.
-  const finite = cases.flatMap((each) => each.cells.map((cell) => cell?.referenceUlp)).filter(Number.isFinite);
+// A logarithmic axis, and an error's height on it. Zero and infinity have no place there, so each gets a line of its own.
+function errorAxis(title, errors) {
+  const finite = errors.filter(Number.isFinite);
   const top = Math.min(12, Math.ceil(Math.log10(finite.reduce((a, b) => Math.max(a, b), 10))));
   const powers = Array.from({ length: top + 2 }, (_, n) => n - 1).filter((power) => top < 7 || power % 2 === 0);
-  const y = { title: "ULP", tickvals: [-2, ...powers, top + 1], ticktext: ["0", ...powers.map((p) => (p < 4 ? count(10 ** p) : `1e${p}`)), "NaN, ∞"], range: [-2.4, top + 1.5] };
+  const y = { title, tickvals: [-2, ...powers, top + 1], ticktext: ["0", ...powers.map((p) => (p < 4 ? count(10 ** p) : `1e${p}`)), "NaN, ∞"], range: [-2.4, top + 1.5] };
   const height = (ulp) => (ulp === 0 ? -2 : ulp === Infinity ? top + 1 : Math.min(top, Math.max(-1.5, Math.log10(ulp))));
+  return [y, height];
+}
+
+function errorChart(index, cases) {
+  const [y, height] = errorAxis("ULP", cases.flatMap((each) => each.cells.map((cell) => cell?.referenceUlp)));
   const place = ({ referenceUlp: ulp }) => (ulp == null ? null : [height(ulp), `${figure(ulp)} ULP`]);
   return againstSize(index, cases, "Largest error against the reference (mismatches are large and ringed)", y, place);
+}
+
+// A module has one place for both passes: that of its first kernel. `blamed` is the module that the result names.
+function depthChart(layers, blamed) {
+  const modules = [...new Set(layers.map((layer) => layer.module))];
+  const depth = new Map(modules.map((module, n) => [module, n + 1]));
+  const [y, height] = errorAxis("largest error of a kernel, in epsilons", layers.map((layer) => layer.error));
+  const series = (name, chosen, style) => ({
+    type: "scatter", name, hoverinfo: "text", ...style,
+    x: chosen.map((layer) => depth.get(layer.module)), y: chosen.map((layer) => height(layer.error)),
+    text: chosen.map((layer) => `${plain(moduleName(layer.module))}, ${layer.backward ? "backward" : "forward"}<br>${layer.verdict}, ${figure(layer.error)} epsilons`),
+  });
+  const passes = ["forward", "backward"].map((name, n) => {
+    const chosen = layers.filter((layer) => layer.backward === Boolean(n)).sort((a, b) => depth.get(a.module) - depth.get(b.module));
+    const [color, size] = [COLOURS[n + 1], modules.length > 60 ? 4 : 7];
+    return series(name, chosen, { mode: "lines+markers", marker: { color, size, symbol: SYMBOLS[n] }, line: { color, width: 0.7, dash: n ? "dot" : "solid" } });
+  });
+  const ring = { mode: "markers", marker: { symbol: "circle-open", size: 17, color: colour("bad"), line: { width: 2.5 } } };
+  const traces = [...passes, series("wrong", layers.filter((layer) => layer.verdict === "mismatch"), ring)].filter((trace) => trace.x.length);
+  const names = modules.length <= 12 && { tickvals: [...depth.values()], ticktext: modules.map((module) => plain(moduleName(module).replace(/^.+(.{20})$/u, "…$1"))) };
+  const x = { title: "modules, in order of execution", showgrid: false, range: [0.5 - modules.length / 50, 0.5 + modules.length * 1.02], ...names };
+  const at = blamed != null && depth.get(blamed);
+  const mark = at && {
+    shapes: [{ type: "line", yref: "paper", x0: at, x1: at, y0: 0, y1: 1, layer: "below", line: { color: colour("bad"), width: 1, dash: "dash" } }],
+    annotations: [{ x: at, y: 1, yref: "paper", yanchor: "top", xanchor: 2 * at > modules.length ? "right" : "left", showarrow: false, text: plain(moduleName(blamed)), font: { color: colour("bad") } }],
+  };
+  return chart("Error against depth", "", traces, { x, y, showlegend: true, ...mark });
 }
 
 function speedChart(index, cases) {

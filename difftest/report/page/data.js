@@ -20,18 +20,18 @@ const number = (value) => (value == null ? null : Number(value));
 function loadIndex() {
   return once("cases", async () => {
     const index = await unpack("index").json();
-    index.cases = index.cases.map(([id, name, mode, ops, models, dtypes, summary, elements, cells], position) => {
+    index.cases = index.cases.map(([id, name, mode, ops, models, dtypes, summary, elements, cells, file], position) => {
       ops = ops.map((op) => index.ops[op]);
       models = models.map((model) => index.models[model]);
       cells = cells.map((cell, n) => {
         if (!cell) return null;
-        const [rank, ulp, referenceUlp, speedup, leftOut, known, reason] = cell;
+        const [rank, ulp, referenceUlp, speedup, leftOut, known, reason, where] = cell;
         const [backend, verdict] = [index.backends[n], index.verdicts[rank]];
-        return { backend, verdict, rank, ulp: number(ulp), referenceUlp: number(referenceUlp), speedup, leftOut, known, reason };
+        return { backend, verdict, rank, ulp: number(ulp), referenceUlp: number(referenceUlp), speedup, leftOut, known, reason, where };
       });
       const title = (name ?? ops.map(short).join(" → ")) + (mode === "train" ? " (train)" : "");
-      const words = [id, name, mode, ...ops, summary, ...models, ...cells.map((cell) => cell?.reason)].join("\n").toLowerCase();
-      return { id, position, title, ops, models, dtypes, summary, elements, cells, words };
+      const words = [id, name, mode, ...ops, summary, ...models, file, ...cells.flatMap((cell) => [cell?.reason, cell?.where?.place, cell?.where?.line])].join("\n").toLowerCase();
+      return { id, position, title, mode, file, ops, models, dtypes, summary, elements, cells, words };
     });
     index.byId = new Map(index.cases.map((each) => [each.id, each]));
     return index;
@@ -40,6 +40,6 @@ function loadIndex() {
 
 async function loadDetail(index, { position }) {
   const detail = (await loadJson(`parcel-${Math.floor(position / index.parcel)}`))[position % index.parcel];
-  const named = (values) => Object.fromEntries(index.fields.map((field, n) => [field, values[n]]));
+  const named = (values, at) => ({ ...Object.fromEntries(index.fields.map((field, n) => [field, values[n]])), more: detail.more?.[at] });
   return { ...detail, results: detail.results.map(named) };
 }

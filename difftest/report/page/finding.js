@@ -7,8 +7,8 @@ function findingPanel(finding, problem, number, each) {
   const state = reproducer.confirmed ? "Triage ran it, and it shows the bug:" : "Triage ran it, and it did not show the bug:";
   const script = files["repro.py"]
     ? [listing("Reproducer", files["repro.py"], { file: "repro.py", id: `repro-${finding.id}` }), h("p", {}, state), h("pre", { tabindex: 0 }, reproducer.output)]
-    : [h("h3", {}, "Reproducer"), h("p", {}, reproducer.problem ? `There is none: ${reproducer.problem}.` : `It is too long to show. See findings/${finding.id}/repro.py.`)];
-  const source = problem.first !== each.id && [", reduced from ", h("a", { href: link("case", problem.first) }, "another case")];
+    : [h("h3", {}, "Reproducer"), h("p", {}, reproducer.problem ? `There is none: ${reproducer.problem}.` : "confirmed" in reproducer ? `It is too long to show. See findings/${finding.id}/repro.py.` : "There is none.")];
+  const source = problem.first !== each.id && [files["reduced.prog"] ? ", reduced from " : ", and was triaged on ", h("a", { href: link("case", problem.first) }, "another case")];
   return h("section.panel.finding", {},
     h("h2", {}, badge(finding.verdict), " ", finding.title),
     h("p.faint", {}, h("code", {}, finding.id), " explains ", h("a", { href: link("cases", null, { finding: String(number) }) }, counted(problem.cases.length, "case")), source, "."),

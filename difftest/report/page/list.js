@@ -44,21 +44,22 @@ function csvCell(value) {
 
 function csv(cases, query) {
   const head = ["case", "title", "inputs", "elements", "models", "backend", "verdict", "known", "reason", "max_ulp", "ref_max_ulp", "speedup"];
+  const places = cases.some((each) => each.file != null) ? ["call", "tensor", "module", "source", "kernel", "stage"] : [];
   const rows = cases.flatMap((each) => chosenCells(each, query).map((cell) => [
-    each.id, each.title, each.summary, each.elements, each.models.join("; "),
-    cell.backend, cell.verdict, cell.known, cell.reason, cell.ulp, cell.referenceUlp, cell.speedup,
+    each.id, each.title, each.file ?? each.summary, each.elements, each.models.join("; "),
+    cell.backend, cell.verdict, cell.known, cell.reason, cell.ulp, cell.referenceUlp, cell.speedup, ...places.map((name) => cell.where?.[name]),
   ]));
-  return "\ufeff" + [head, ...rows].map((row) => row.map(csvCell).join(",") + "\r\n").join("");
+  return "\ufeff" + [[...head, ...places], ...rows].map((row) => row.map(csvCell).join(",") + "\r\n").join("");
 }
 
 function caseRow(each, backends) {
   const cells = backends.map((n) => {
     const cell = each.cells[n];
     const figures = [cell?.referenceUlp != null && `${figure(cell.referenceUlp)} ULP`, cell?.speedup && `${figure(cell.speedup)}×`];
-    return cell ? h("td", { title: cell.reason }, badge(cell.verdict), cell.known && " known", h("span.small.faint", {}, figures.filter(Boolean).join(" · "))) : h("td.faint", {}, "not run");
+    return cell ? h("td", { title: cell.reason }, badge(cell.verdict), cell.known && " known", h("span.small.faint", {}, figures.filter(Boolean).join(" · ")), cell.where?.place && h("span.small.place", {}, cell.where.place)) : h("td.faint", {}, "not run");
   });
   const name = h("td", {}, h("a.title", { href: link("case", each.id) }, each.title), h("span.small.faint", {}, each.summary));
-  return h("tr", {}, name, h("td.number", {}, each.elements == null ? "–" : count(each.elements)), h("td.number", {}, count(each.models.length)), cells);
+  return h("tr", {}, name, h("td.number", {}, each.elements == null ? "–" : count(each.elements)), h("td.number", {}, each.file == null ? count(each.models.length) : "–"), cells);
 }
 
 // `fixed` holds the filters that the view itself sets, and `address` makes the view's link from the others.
@@ -70,7 +71,7 @@ function caseList(index, query, fixed, address) {
     draw();
   }
   function choice(name, label, options, empty = "All") {
-    if (name in fixed) return null;
+    if (name in fixed || !(options.length || query[name])) return null;
     const all = options.some(([value]) => value === query[name]) || !query[name] ? options : [...options, [query[name], query[name]]];
     const entries = [...(empty ? [["", empty]] : []), ...all].map(([value, text]) => h("option", { value, selected: value === query[name] }, text));
     return h("label", {}, label, h("select", { name, change: (event) => change({ [name]: event.target.value }) }, entries));
@@ -95,7 +96,7 @@ function caseList(index, query, fixed, address) {
   const status = h("p", { role: "status", id: "count" });
   const [previous, next, save] = ["Previous", "Next", "Export CSV"].map((text) => button(text));
   const reverse = button("Reverse", () => change({ reverse: query.reverse ? "" : "1" }));
-  const search = h("input", { type: "search", name: "q", value: query.q, placeholder: "op, shape, model, reason or id", input: (event) => change({ q: event.target.value }) });
+  const search = h("input", { type: "search", name: "q", value: query.q, placeholder: index.ops.length ? "op, shape, model, reason or id" : "model, module, stage, reason or id", input: (event) => change({ q: event.target.value }) });
   const filters = h("div.filters", { role: "search" },
     h("label", {}, "Search (press /)", search),
     choice("backend", "Backend", index.backends.map((name) => [name, name])),
