@@ -114,7 +114,7 @@ def _print_wrong_models(run: StoredRun) -> None:
     blocks: dict[object, list[Result]] = {}
     wrong = (r for r in run.results if r.verdict in FINDINGS and run.cases[r.case].file is not None)
     for result in sorted(worst_results(wrong).values(), key=lambda r: (r.known is not None, FINDINGS.index(r.verdict))):
-        case, parts = run.cases[result.case], wording.whereabouts(result) or {"reason": result.reason}
+        case, parts = run.cases[result.case], wording.whereabouts(result) or {"reason": str(result.reason)}
         key = (case.file or case.id, result.backend, result.verdict, result.known, *parts.items())
         blocks.setdefault(key, []).append(result)
     for results in list(blocks.values())[:_MOST_OF_A_KIND]:

@@ -142,7 +142,7 @@ def _rerun(run: StoredRun) -> dict[str, list[str]]:
 
 def _model_code(run: StoredRun, results: Sequence[Result]) -> dict[str, dict[str, str | None]]:
     """By backend. A run keeps the code of the last profile that gave some, and each may name another kernel."""
-    found = {}
+    found: dict[str, dict[str, str | None]] = {}
     for r in sorted(results, key=lambda r: run.identity["values"].index(r.values)):
         kernel = r.where["kernel"] if r.where else None
         if (r.case, r.backend) in run.code and (kernel or r.backend not in found):

@@ -75,7 +75,7 @@ function errorChart(index, cases) {
 function depthChart(layers, blamed) {
   const modules = [...new Set(layers.map((layer) => layer.module))];
   const depth = new Map(modules.map((module, n) => [module, n + 1]));
-  const [y, height] = errorAxis("largest error of a kernel, in epsilons", layers.map((layer) => layer.error));
+  const [y, height] = errorAxis("largest error, in epsilons", layers.map((layer) => layer.error));
   const series = (name, chosen, style) => ({
     type: "scatter", name, hoverinfo: "text", ...style,
     x: chosen.map((layer) => depth.get(layer.module)), y: chosen.map((layer) => height(layer.error)),

@@ -96,7 +96,7 @@ function caseList(index, query, fixed, address) {
   const status = h("p", { role: "status", id: "count" });
   const [previous, next, save] = ["Previous", "Next", "Export CSV"].map((text) => button(text));
   const reverse = button("Reverse", () => change({ reverse: query.reverse ? "" : "1" }));
-  const search = h("input", { type: "search", name: "q", value: query.q, placeholder: index.ops.length ? "op, shape, model, reason or id" : "model, module, stage, reason or id", input: (event) => change({ q: event.target.value }) });
+  const search = h("input", { type: "search", name: "q", value: query.q, placeholder: index.ops.length ? "op, shape, model, reason or id" : "model, module, stage or reason", input: (event) => change({ q: event.target.value }) });
   const filters = h("div.filters", { role: "search" },
     h("label", {}, "Search (press /)", search),
     choice("backend", "Backend", index.backends.map((name) => [name, name])),
