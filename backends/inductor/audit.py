@@ -125,6 +125,8 @@ class Hooks:
         self._backward: dict[int, _Call] = {}
         """By the number of autograd's node."""
         self._interprets = False
+        self._node: fx.Node | None = None
+        """The last that was interpreted."""
 
     def forget(self) -> None:
         self._lowered.clear()
@@ -205,6 +207,13 @@ class Hooks:
             finally:
                 self._interprets = before
 
+        def final_place() -> Place:
+            node, backward = self._node, torch._C._current_autograd_node() is not None
+            is_noted = node is not None and any(
+                map(node.meta.get, ("stack_trace", "nn_module_stack", "fwd_nn_module_stack"))
+            )
+            return call.place(node, backward) if node and is_noted else Place(backward=backward)
+
         return Graph(
             inputs,
             trains=trains,
@@ -219,6 +228,7 @@ class Hooks:
             # The stages are made for this call's inputs, so they say nothing of a graph that was made for others.
             passes=_PASS if traced.calls == 1 and not traced.is_cached else None,
             place=lambda: Place() if follower.node is None else call.place(follower.node),
+            final_place=final_place,
             conditions=conditions,
             comparing=interpreting,
             constants=lambda: [t for part in traced.parts for t in constants(part.final, part.graph.module)],
@@ -234,7 +244,7 @@ class Hooks:
         arguments: list[Any],
     ) -> Any:
         if self._interprets:
-            return run_graph(lowered.final, lowered.graph.module, arguments)
+            return run_graph(lowered.final, lowered.graph.module, arguments, functools.partial(setattr, self, "_node"))
         is_backward, node = lowered.graph.is_backward, torch._C._current_autograd_node()
         call = self._backward.pop(node._sequence_nr(), None) if is_backward and node else self._forward
         if call is None:

@@ -1,7 +1,7 @@
 """The nodes of Inductor's final graph, run with eager's kernels."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,7 +50,9 @@ def constant(module: torch.nn.Module, node: fx.Node) -> Any:
     return operator.attrgetter(str(node.target))(module)
 
 
-def run_graph(graph: fx.Graph, module: torch.nn.Module, arguments: list[Any]) -> Sequence[Any]:
+def run_graph(
+    graph: fx.Graph, module: torch.nn.Module, arguments: list[Any], at: Callable[[fx.Node], None]
+) -> Sequence[Any]:
     """As Inductor's own code does, it empties the list, and drops each value after its last use."""
     values: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
     arguments.clear()
@@ -59,6 +61,7 @@ def run_graph(graph: fx.Graph, module: torch.nn.Module, arguments: list[Any]) ->
         if node.op == "get_attr":
             values[node] = constant(module, node)
         elif node.op == "call_function":
+            at(node)
             values[node] = evaluate(node, values)
             for source in (source for source in node.all_input_nodes if last[source] is node):
                 del values[source]

@@ -151,6 +151,8 @@ class Graph:
     """Who is to blame if all of `stages` are right, should that be known."""
     place: Callable[[], Place]
     """Where `traced` is, while it runs."""
+    final_place: Callable[[], Place]
+    """The same for `final` and its backward pass. It has no module where a pass has noted none."""
     conditions: Callable[[], AbstractContextManager[Any]]
     """Grad mode and autocast, as the call had them."""
     comparing: Callable[[], AbstractContextManager[Any]]

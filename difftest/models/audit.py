@@ -16,7 +16,7 @@ from difftest.backend.models import Graph, Place, Step, WrongKernel
 from difftest.inputs import copies
 from difftest.models.closeness import distance
 from difftest.models.graphs import GraphCall, NotCompared, WrongGraph
-from difftest.models.judging import Judgement
+from difftest.models.judging import Judgement, in_f64
 from difftest.models.recording import Recording, record
 from difftest.results import COMPARED, VERDICTS, Result
 from difftest.results.blame import Blame
@@ -26,6 +26,7 @@ from difftest.results.records import Layer, Where
 # With this share of its kernels judged, a model's inside is known.
 ENOUGH = 0.95
 _SIGMAS = 7
+_PROFILED = 2**20
 
 
 class Audit:
@@ -99,9 +100,11 @@ class Audit:
             self.suspect = replace(recording, inputs=copies(recording.inputs))
         if place is not None and outcome.verdict in COMPARED:
             error = judgement.error
-            if outcome.verdict != "match" or outcome.ref_max_ulp is not None:
-                pairs = zip(got, recording.outputs, strict=True)
-                error = max(error, *(distance(y, e, y.dtype, anyway=True) or 0.0 for y, e in pairs))
+            # Eager's own result will do for a verdict. For the profile, f64 is better where it is cheap.
+            wide = judgement.wide or (in_f64(recording) if recording.elements <= _PROFILED else "")
+            if recording.elements <= _PROFILED or outcome.verdict != "match":
+                pairs = zip(got, recording.outputs if isinstance(wide, str) else wide, strict=True)
+                error = max(distance(y, wanted, y.dtype, anyway=True) or 0.0 for y, wanted in pairs)
             self._note(place, outcome, error)
         return outcome
 

@@ -86,7 +86,8 @@ class GraphCall:
                 leaves[n] = (given[n].data if is_leaf else given[n].clone()).requires_grad_()
                 given[n] = leaves[n] if is_leaf else given[n].data.copy_(leaves[n])
         with ExitStack() as stack:
-            recorder = Recorder(Places(self.graph.place), draws)
+            is_final = function is self.graph.final
+            recorder = Recorder(self.graph.final_place if is_final else Places(self.graph.place), draws)
             stack.callback(recorder.undo)
             with self.graph.comparing(), recorder:
                 with self.graph.conditions():
@@ -223,9 +224,18 @@ def _narrowed(ours: _Side, theirs: _Side) -> Place | None:
 
 
 def _place(ours: _Side, theirs: _Side, key: Key) -> Place:
-    if key not in ours.keys:
+    """The compiled graph knows best, since a call that it adds after a right value spoils only what reads that."""
+    if key not in ours.keys or key not in theirs.keys:
         return Place()
-    before, after = Prints(), Prints()
+    before, after, final = Prints(), Prints(), theirs.recording
     ours.values(before), theirs.values(after)
+    index = first_lost(final, after.by_call, before, IN_F64, theirs.keys.index(key))
+    makers = {name: n for n, call in enumerate(final.program.calls) for name in call.names}
+    while (
+        index is not None and final.places[index].module is None and len(uses := final.program.calls[index].uses) == 1
+    ):
+        index = makers.get(uses[0])
+    if index is not None and final.places[index].module is not None:
+        return final.places[index]
     index = first_lost(ours.recording, before.by_call, after, IN_F64, ours.keys.index(key))
     return Place() if index is None else ours.recording.places[index]

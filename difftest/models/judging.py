@@ -82,6 +82,8 @@ class Judgement:
         self._left = list(range(len(got)))
         self.error = 0.0
         """The largest among the tensors that were plainly right, in epsilons."""
+        self.wide: list[Tensor] | str | None = None
+        """What `in_f64` gave, if it was needed."""
         self.left_error: float | None = None
         """That of the others, relative to their norm."""
 
@@ -114,7 +116,7 @@ class Judgement:
             return Outcome("match", constrained=1.0)
         if first is not None:
             return first
-        wide = in_f64(recording)
+        wide = self.wide = in_f64(recording)
         if not isinstance(wide, str) and self._settle([self._from_f64(wide, n, is_small) for n in self._left]):
             return Outcome("match", constrained=1.0)
         if not isinstance(wide, str):

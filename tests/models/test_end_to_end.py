@@ -75,12 +75,13 @@ def test_a_model_with_python_state_starts_afresh_for_each_draw(tmp_path):
 def test_the_first_wrong_value_of_any_dynamo_backend_is_placed(tmp_path):
     @torch._dynamo.register_backend
     def wrong_third_tanh(module, inputs):
-        [node for node in module.graph.nodes if node.target is torch.tanh][2].target = torch.sin
+        [node for node in module.graph.nodes if node.target is torch.tanh][2].target = torch.cos
         module.recompile()
         return module.forward
 
     path = model_file(tmp_path, "return self.layers(x)", init=LAYERS)
-    where = check_model(TorchCompile(Target(argument="wrong_third_tanh")), path).where
+    outcome = check_model(TorchCompile(Target(argument="wrong_third_tanh")), path)
+    where = outcome.where
     assert (where["module"], where["stage"], where["source"]) == ("layers.5", "backend", f"{path}:10")
 
 

@@ -86,7 +86,7 @@ def test_a_wrong_decomposition_is_told_from_a_pass(inductor, monkeypatch):
 
 def test_wrong_code_is_told_from_a_wrong_lowering(inductor, monkeypatch, tmp_path):
     for overrides in (CppOverrides, CppVecOverrides):
-        monkeypatch.setattr(overrides, "sin", overrides.cos)
+        monkeypatch.setattr(overrides, "sin", staticmethod(overrides.cos))
     outcome = check_model(inductor, model_file(tmp_path, "return (x * 2).sin() + 1"))
     assert (outcome.verdict, outcome.where["stage"], outcome.where["tensor"]) == ("mismatch", "codegen", "the output")
 
