@@ -106,3 +106,19 @@ def test_a_big_call_is_analysed_in_slices_with_the_same_result(bench, monkeypatc
     first, *rest = case.run().outputs
     assert case.verdict(first, *rest) == "match"
     assert case.verdict(first + 0.25, *rest) == "mismatch"
+
+
+def test_a_running_sum_may_go_on_across_slices(bench, monkeypatch):
+    case = bench(
+        "g = T([1024, 64], f32); x = T([1024, 64], f32); m = T([1024, 1], f32); s = T([1024, 1], f32); "
+        "w = T([64], f32); b = T([64], f32); "
+        "r = aten.native_layer_norm_backward.default(g, x, [64], m, s, w, b, [False, False, True]); return r"
+    )
+    # Not `cumsum`, which adds in f64.
+    running = sum(case.inputs[0].unbind())
+    (whole,) = case.reference.outputs
+    monkeypatch.setattr(importlib.import_module("difftest.oracle.reference.compute"), "SLICE_ELEMENTS", 2000)
+    (sliced,) = case.reference.outputs
+    assert 0.7 < (sliced.bound / whole.bound).median() < 1.5
+    assert case.verdict(running) == "match"
+    assert case.verdict(running - case.inputs[0][-1]) == "mismatch"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.domains import is_inexact
-from difftest.oracle.arithmetic import all_finite
+from difftest.oracle.arithmetic import Precision, all_finite
 from difftest.oracle.bounds import elementwise, opaque
 from difftest.oracle.bounds.operation import Alternatives, Key, Operation, Rule
 from difftest.oracle.exemptions import BAG_WITH_NAN, OVERFLOW, UNDEFINED, ZERO_TIMES_INFINITY
@@ -24,6 +24,11 @@ RULES: Table[Rule] = Table()
 _SPREAD = 3.0
 # Terms are repetitive if each value occurs this often.
 _REPEATS = 16
+
+
+def walk(precision: Precision, terms: Tensor) -> Tensor:
+    """What adding up so many terms may lose, as a share of the partial sums."""
+    return _SPREAD * precision.sum_unit * terms.clamp(max=precision.longest_run).sqrt() + 2 * precision.unit
 
 
 @dataclass(frozen=True)
@@ -63,9 +68,8 @@ class Sum:
             size = result.abs().nan_to_num_(0.0, 0.0)
             scatter = (square / n if self.averages else square).sqrt()
             partial = torch.maximum(size, scatter)
-            walk = _SPREAD * precision.sum_unit * n.clamp(max=precision.longest_run).sqrt()
             # Operands that are rounded more coarsely than the sum add a walk of their own, whose steps are the terms.
-            bound = (walk + 2 * precision.unit) * partial + 6 * (precision.unit - precision.sum_unit) * scatter
+            bound = walk(precision, n) * partial + 6 * (precision.unit - precision.sum_unit) * scatter
             # Underflows round either way, but every term that is flushed is lost.
             bound += precision.smallest * n.sqrt() + min(precision.flush_below, torch.finfo(torch.float32).tiny) * n
             if precision.careless:

@@ -9,11 +9,12 @@ from torch import Tensor
 from difftest.aten import execute, traits, written
 from difftest.aten.foreach import unrolled
 from difftest.aten.shapes import Shapes, shapes_of
+from difftest.inputs.domains import is_inexact
 from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import elements
 from difftest.inputs.tensors import copy_of, share_memory
-from difftest.oracle.arithmetic import Arithmetic
-from difftest.oracle.bounds import elementwise
+from difftest.oracle.arithmetic import Arithmetic, precision
+from difftest.oracle.bounds import elementwise, sums
 from difftest.oracle.exemptions import Exemption
 from difftest.oracle.expected import Expected, Reference
 from difftest.oracle.reference.f64_run import F64Run
@@ -107,6 +108,7 @@ def _in_slices(
     step = max(1, length // count)
     outputs: dict[int, Expected] = {}
     changed: dict[int, Expected] = {}
+    peaks: dict[int, Tensor] = {}
     used: frozenset[str] = frozenset()
     for start in range(0, length, step):
         width = min(step, length - start)
@@ -122,9 +124,17 @@ def _in_slices(
         used |= found.exemptions
         for n, expected in enumerate(found.outputs):
             outputs[n] = _joined(outputs.get(n), expected, output_dims[n], start, length)
+            if output_dims[n] is None and is_inexact(expected.dtype):
+                so_far = outputs[n].value.abs().nan_to_num_(0.0, 0.0)
+                peaks[n] = torch.maximum(peaks.get(n, so_far), so_far)
         for n, expected in found.written.items():
             is_result = len(call.names) == 1 and program.outputs == call.names
             changed[n] = outputs[0] if is_result else _joined(changed.get(n), expected, input_dims[n], start, length)
+    # A running sum goes on from one slice to the next, so a term is also rounded at the size of the earlier slices.
+    for n, peak in peaks.items():
+        if (bound := outputs[n].bound) is not None:
+            carried = sums.walk(precision(arithmetic, outputs[n].dtype), peak.new_tensor(cut.terms)) * peak
+            outputs[n].bound = torch.hypot(bound, carried)
     return Reference(program, list(inputs), list(outputs.values()), changed, found.has_sums, exemptions=used)
 
 

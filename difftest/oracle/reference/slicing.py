@@ -20,6 +20,8 @@ class Cut:
     """The dimension to cut, by argument. The others go to every slice whole."""
     results: Sequence[int | None]
     """The dimension along which each result's slices join, or None if they add up."""
+    terms: int = 1
+    """How many terms an element has, over all slices, in a result that adds up."""
 
 
 _cuts: Table[Callable[[Arguments, list[Tensor]], Cut | None]] = Table()
@@ -62,7 +64,7 @@ def _reduction(a: Arguments, results: list[Tensor]) -> Cut | None:
 
 @_cuts("sum.default")
 def _total(a: Arguments, results: list[Tensor]) -> Cut | None:
-    return Cut({"self": _longest(a.self.shape, range(a.self.dim())) or 0}, [None])
+    return Cut({"self": _longest(a.self.shape, range(a.self.dim())) or 0}, [None], a.self.numel())
 
 
 @_cuts("native_batch_norm native_batch_norm_backward")
@@ -76,16 +78,23 @@ def _rows(a: Arguments, results: list[Tensor]) -> Cut | None:
     if dim is None:
         return None
     rows = dict.fromkeys(("input", "grad_out", "mean", "rstd"), dim)
-    return Cut(rows, [dim, None, None] if hasattr(a, "grad_out") else [dim] * 3)
+    if not hasattr(a, "grad_out"):
+        return Cut(rows, [dim] * 3)
+    return Cut(rows, [dim, None, None], a.mean.numel())
 
 
 @_cuts(
-    "convolution convolution_backward bmm mm avg_pool2d avg_pool2d_backward max_pool2d_with_indices_backward "
+    "convolution bmm mm avg_pool2d avg_pool2d_backward max_pool2d_with_indices_backward "
     "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward upsample_bilinear2d upsample_bicubic2d col2im"
 )
 def _batch(a: Arguments, results: list[Tensor]) -> Cut:
     shared = ("weight", "bias") if results[0].dim() > 2 else ("mat2",)
-    return Cut({name: 0 for name in _tensors(a) if name not in shared}, [0, None, None])
+    return Cut({name: 0 for name in _tensors(a) if name not in shared}, [0])
+
+
+@_cuts("convolution_backward")
+def _batch_of_gradients(a: Arguments, results: list[Tensor]) -> Cut:
+    return Cut({"grad_output": 0, "input": 0}, [0, None, None], a.grad_output.numel() // max(a.grad_output.shape[1], 1))
 
 
 @_cuts("addmm")
