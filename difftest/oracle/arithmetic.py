@@ -83,6 +83,14 @@ def compared_as(dtype: torch.dtype) -> torch.dtype:
     return widened(dtype)
 
 
+def kept(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """A finished reference for `dtype`. It stays in f64 if f32 would turn a finite element into an infinity."""
+    value = value.resolve_conj().resolve_neg()
+    narrow = value.to(compared_as(dtype))
+    fits = narrow is value or all_finite(narrow) or torch.equal(narrow.isinf(), value.isinf())
+    return narrow if fits else value
+
+
 def ulp(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
     """The spacing of `dtype` at each magnitude, which is f32 or f64 and not negative."""
     limits = torch.finfo(dtype)

@@ -91,6 +91,28 @@ def test_an_intermediate_may_overflow_or_stay_wide(bench):
     assert case.verdict(torch.tensor([300, math.inf]).half()) == "mismatch"
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+@pytest.mark.parametrize("sliced", [False, True])
+def test_a_result_past_the_range_of_f32_is_the_infinity_of_its_sign(bench, monkeypatch, dtype, sliced):
+    if sliced:
+        monkeypatch.setattr("difftest.oracle.reference.compute.SLICE_ELEMENTS", 1)
+    case = bench(f"x = T([3], {dtype}, values=[2, 3, 3e38]); r = aten.mul.Tensor(x, 8); return r")
+    answers = [case.inputs[0].new_tensor([16, 24, last]) for last in (math.inf, -math.inf, math.nan, 1e38)]
+    assert [case.verdict(answer) for answer in answers] == ["match", "mismatch", "mismatch", "mismatch"]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_norm_whose_variance_overflows_may_give_its_bias_where_the_true_result_does_not_fit(bench, dtype):
+    case = bench(
+        f"x = T([8, 1], {dtype}, values=[0, 0, 0, 0, 0, 0, 0, 1e30]); w = T([1], {dtype}, values=[3e38]); "
+        f"b = T([1], {dtype}, values=[5]); "
+        "r = aten.native_batch_norm.default(x, w, b, None, None, True, 0.1, 1e-05); return r"
+    )
+    output, mean, inverse = case.run().outputs
+    assert case.verdict(torch.full_like(output, 5), mean, inverse) == "match"
+    assert case.verdict(output, -mean, inverse) == "mismatch"
+
+
 def test_a_number_is_compared_in_the_tensors_dtype(bench):
     case = bench("x = T([2], f16, values=[0.1, 0.5]); r = aten.eq.Scalar(x, 0.1); return r")
     assert case.verdict(torch.tensor([True, False])) == "match"

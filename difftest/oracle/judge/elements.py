@@ -72,7 +72,8 @@ def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtyp
         error = torch.where(got == wanted, 0.0, (got.double() - wanted.double()).abs().clamp(min=1))
         error = error if bound is None else error.masked_fill(bound == OPEN, 0.0)
         return Block(index, got, wanted, error, torch.zeros_like(error) if bound is None else bound, 1.0)
-    got, wanted = got.to(compared_as(dtype)), wanted.to(compared_as(dtype))
+    wide = torch.promote_types(compared_as(dtype), wanted.dtype)
+    got, wanted = got.to(wide), wanted.to(wide)
     size, error = wanted.abs(), (got - wanted).abs()
     spacing = ulp(size, dtype)
     # The bound covers the computation and the final rounding. One more ULP covers a rounding that is not to nearest.

@@ -161,7 +161,9 @@ def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int,
     # A whole tensor for each choice would take too much memory, so only their bound is kept.
     for name in ("value", "bound", "escapes", "radius"):
         if (piece := getattr(part, name, None)) is not None:
-            if getattr(whole, name) is None:
-                setattr(whole, name, piece.new_zeros(whole.value.shape))
-            getattr(whole, name).narrow(dim, start, piece.shape[dim]).copy_(piece)
+            joined = piece.new_zeros(whole.value.shape) if getattr(whole, name) is None else getattr(whole, name)
+            # A slice with huge values is kept in a wider dtype than the others.
+            joined = joined.to(torch.promote_types(joined.dtype, piece.dtype))
+            joined.narrow(dim, start, piece.shape[dim]).copy_(piece)
+            setattr(whole, name, joined)
     return whole

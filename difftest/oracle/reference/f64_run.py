@@ -18,7 +18,7 @@ from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copies
 from difftest.oracle import exemptions
-from difftest.oracle.arithmetic import Arithmetic, Precision, all_finite, compared_as, precision, ulp, widened
+from difftest.oracle.arithmetic import Arithmetic, Precision, all_finite, kept, precision, ulp, widened
 from difftest.oracle.bounds.analysis import Analysis, only_relabels
 from difftest.oracle.bounds.calls import bounded_call
 from difftest.oracle.exemptions import Exemption
@@ -123,7 +123,7 @@ class F64Run:
         rule, bound = rules[-1] if rules else None, ledger.get(tensor)
         if bound is not None:
             bound = None if isinstance(rule, Positions) else _compact(bound, dtype)
-        value = tensor.resolve_conj().resolve_neg().to(compared_as(dtype))
+        value = kept(tensor, dtype)
         if rule is not None and not isinstance(rule, Statistics):
             return Expected(value, bound, dtype, rule)
         found = Answers(value, bound, dtype, rule)
@@ -220,9 +220,7 @@ class F64Run:
         if analysis.choices and made and not alternatives and cancelled is None:
             dtype = self._dtype(made[0])
             bounds = ((value, stored(value, bound, dtype)) for value, bound in analysis.choices)
-            choices = [
-                Expected(v.to(compared_as(dtype)), b if b is None else _compact(b, dtype), dtype) for v, b in bounds
-            ]
+            choices = [Expected(kept(v, dtype), b if b is None else _compact(b, dtype), dtype) for v, b in bounds]
             self._choices.append((made[0], made[0]._version, choices))
         self._open_other_dtypes(targets)
         self._note_latitude(index, analysis, op, arguments, tensors_in(result))

@@ -11,7 +11,7 @@ from difftest.aten import bind, resolve, traits
 from difftest.aten.foreach import unrolled
 from difftest.aten.interpret import arguments
 from difftest.inputs.domains import is_inexact
-from difftest.oracle.arithmetic import Arithmetic, compared_as
+from difftest.oracle.arithmetic import Arithmetic, kept
 from difftest.oracle.bounds.elementwise import is_elementwise
 from difftest.oracle.expected import Expected, Positions, Reference
 from difftest.oracle.ledger import OPEN
@@ -241,8 +241,7 @@ def _without_analysis(
             dtype = dtypes[n] if n < count == len(dtypes) else measure.dtype
             if dtype != measure.dtype or address(measure.exact) in runs.side_results or measure.allowance.isinf().any():
                 return None
-            value = measure.exact.resolve_conj().resolve_neg().to(compared_as(dtype))
-            found[n] = Expected(value, measure.allowance, dtype, spread=measure.spread)
+            found[n] = Expected(kept(measure.exact, dtype), measure.allowance, dtype, spread=measure.spread)
     written = {n - count: expected for n, expected in found.items() if n >= count and expected.value.numel()}
     return Reference(runs.program, list(inputs), [found[n] for n in range(count)], written)
 
