@@ -26,6 +26,7 @@ from difftest.aten.shapes import Shapes
 from difftest.aten.tables import base_name
 from difftest.backend.protocol import Executable, Target
 from difftest.inputs import NotRunnable, copy_of, draw, draws, prepare
+from difftest.inputs.gradients import refit_gradients
 from difftest.inputs.resizing import AxisKey, Resizer
 from difftest.inputs.tensors import chunks
 from difftest.oracle.arithmetic import ulp
@@ -176,7 +177,7 @@ def reshaped(program: Program, seed: int) -> Program:
         options = [n for n in range(max(axis.least, 2, axis.size // 2), axis.size * 3 // 2 + 2) if n != axis.size]
         for size in chance.sample(options, min(len(options), 4)):
             if (found := resizer.resize(sizes | {key: size})) is not None:
-                sizes[key], program = size, found[0]
+                sizes[key], program = size, refit_gradients(found[0])
                 break
     return program
 
