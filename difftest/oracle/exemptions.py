@@ -187,7 +187,7 @@ NAN_OR_INFINITY = _exemption(
     "nan-or-infinity",
     "A result that is not finite, from a formula, a rounded operand or complex numbers",
     "Whether inf - inf arises on the way depends on the formula and on signs",
-    "NaN or an infinity",
+    "NaN or an infinity. A plain sum keeps its NaN if only finite terms were rounded",
     CounterTest(
         "x = T([1], f32, values=[1]); y = T([1], f32, values=[-inf]); r = aten.lerp.Scalar(x, y, 0.25)",
         right=[nan],

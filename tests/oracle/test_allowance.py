@@ -113,6 +113,20 @@ def test_a_norm_whose_variance_overflows_may_give_its_bias_where_the_true_result
     assert case.verdict(output, -mean, inverse) == "mismatch"
 
 
+def test_a_sum_that_saturates_is_wrong_and_one_that_falls_short_is_imprecise(bench):
+    case = bench("x = T([2, 6000], f16); r = aten.sum.dim_IntList(x, [1]); return r")
+    case.inputs[0].add_(16)
+    answers = [[math.inf, math.inf], [65504, 65504], [65504, 61440]]
+    assert [case.verdict(torch.tensor(each).half()) for each in answers] == ["match", "mismatch", "imprecise"]
+
+
+def test_rounding_the_finite_terms_of_a_sum_does_not_undo_its_nan(bench):
+    text = "x = T([3], f32, values=[inf, 0.3, -inf]); y = aten.mul.Tensor(x, 0.7); r = aten.sum.default(y); return r"
+    case = bench(text)
+    assert case.verdict(torch.tensor(math.nan)) == "match"
+    assert case.verdict(torch.tensor(math.inf)) == "mismatch"
+
+
 def test_a_number_is_compared_in_the_tensors_dtype(bench):
     case = bench("x = T([2], f16, values=[0.1, 0.5]); r = aten.eq.Scalar(x, 0.1); return r")
     assert case.verdict(torch.tensor([True, False])) == "match"

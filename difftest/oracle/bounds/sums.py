@@ -79,15 +79,25 @@ class Sum:
                 bound += aligned * (precision.sum_unit * n / 2).clamp(max=1)
             if not all_finite(result):
                 bound = torch.where(result.isfinite(), bound, 0.0)
-                bound = operation.ledger.either_not_finite(bound, ~result.isfinite()) if operation.bounds else bound
             peak = (size + scatter) * (n if self.averages else 1)
             operation.let_escape(OVERFLOW, position, ~(peak <= precision.largest))
             bounds.append(bound.nan_to_num_(OPEN, OPEN))
         if operation.bounds:
             _propagate(operation, sizes, total, gross, bounds)
+            for position, (result, bound) in enumerate(zip(operation.results, bounds, strict=True)):
+                if not all_finite(result):
+                    bound.masked_fill_(result.isnan() & (bound != OPEN), 0.0)
+                    unsure = result.isinf() if _keeps_nan(operation, data) else ~result.isfinite()
+                    bounds[position] = operation.ledger.either_not_finite(bound, unsure)
         if self.finish:
             self.finish(operation, bounds)
         return bounds
+
+
+def _keeps_nan(operation: Operation, data: dict[Key, Tensor]) -> bool:
+    """Rounding the finite terms cannot undo a NaN. In a product it can, by moving a factor off zero or across it."""
+    (key, terms), *factors = data.items()
+    return not factors and not terms.is_complex() and not (operation.bounds[key] * ~terms.isfinite() > 0).any()
 
 
 def _is_repetitive(tensor: Tensor) -> bool:

@@ -75,9 +75,17 @@ def is_blank(pair: Pair) -> bool:
 def _saturates(pair: Pair) -> bool:
     """No rounding turns an infinity, or a value far past the range, into the largest finite number."""
     dtype = pair.expected.dtype
-    return dtype.is_floating_point and any(
-        (block.wrong & is_clamped(block.got, block.wanted, dtype)).any() for block in blocks(pair.got, pair.expected)
-    )
+    if not dtype.is_floating_point:
+        return False
+    top, past, clamped = torch.finfo(dtype).max, 0, 0
+    for block in blocks(pair.got, pair.expected):
+        if (block.wrong & is_clamped(block.got, block.wanted, dtype)).any():
+            return True
+        is_past = block.wanted.abs() / (1 + _GROSS) > top
+        past += int(is_past.sum())
+        clamped += int((is_past & block.wrong & (block.got.abs() == top)).sum())
+    # Nearer to the range, a sloppy sum may land on that number by chance, but not each time.
+    return 0 < clamped == past
 
 
 def _is_scaled(pair: Pair, limits: dict[torch.dtype, float]) -> bool:
