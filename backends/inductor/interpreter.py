@@ -113,9 +113,6 @@ class Memory:
     def hold(self, tensors: Mapping[str, Tensor]) -> None:
         self._flat |= {name: flattened(tensor) for name, tensor in tensors.items()}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._flat
-
     def integers(self, expressions: Sequence[Any]) -> list[int]:
         return [int(_evaluate(expression, self.symbols)) for expression in expressions]
 
@@ -254,24 +251,26 @@ def _call(graph: GraphLowering, arguments: list[Any]) -> list[Any]:
         return [memory.result(output) for output in graph.graph_outputs]
 
 
-def _make(memory: Memory, name: str) -> None:
-    """Run the loops of a buffer that the memory lacks, and of those that they read."""
-    graph = memory.graph
-    if name in graph.constants:
-        memory.hold({name: graph.constants[name]})
-    if name not in memory:
-        buffer: Any = graph.get_buffer(name)
-        if name in graph.mutated_buffers or not isinstance(buffer, ir.ComputedBuffer):
-            raise NotImplementedError(f"{name} is not known")
-        for source in buffer.get_read_names():
-            _make(memory, source)
-        _run(memory, buffer)
+class PartialMemory(Memory):
+    """It runs the loops of a buffer that it lacks, when that is first read."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.hold({name: self.graph.constants[name]} if name in self.graph.constants else {})
+        if name not in self._flat:
+            buffer = self.graph.get_buffer(name)
+            if name in self.graph.mutated_buffers or not isinstance(buffer, ir.ComputedBuffer):
+                raise NotImplementedError(f"{name} is not known")
+            super().__getitem__(name)
+            try:
+                _run(self, buffer)
+            except Exception:
+                del self._flat[name]
+                raise
+        return self._flat[name]
 
 
-def loops_of(memory: Memory, box: ir.IRNode) -> Tensor:
+def loops_of(memory: PartialMemory, box: ir.IRNode) -> Tensor:
     """The value of what one node was lowered to."""
-    for name in box.get_read_names():
-        _make(memory, name)
     shape = memory.integers(box.get_size())
     loop: Any = _Loop(memory, shape, [])
     with V.set_ops_handler(loop):

@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 
 from difftest.backend import Auditor, Blame, Place, Result, Step, WrongKernel
 
-from .interpreter import Memory, OutOfBounds, flattened, loops_of
+from .interpreter import Memory, OutOfBounds, PartialMemory, flattened, loops_of
 from .lowered import Lowered, Stored, base_of
 from .nodes import constant, evaluate, is_random
 
@@ -172,7 +172,7 @@ class Walk:
         self, wrong: fx.Node, nodes: list[fx.Node], result: Result, inlined: Collection[str], mark: int
     ) -> WrongKernel:
         """If the loops are wrong as they were lowered, the first wrong node is at fault. If not, their code is."""
-        memory = Memory(self._lowered.graph, (), keeps=False)
+        memory = PartialMemory(self._lowered.graph, (), keeps=False)
         memory.symbols = self._symbols.symbols
         memory.hold({name: tensor for node, (name, tensor) in self._buffers.items() if node not in nodes})
         culprit, blame = wrong, Blame("unknown", f"the lowering of {wrong.target}, or its code", "pytorch-compile")
@@ -189,7 +189,7 @@ class Walk:
         return WrongKernel(name, code, result, self._place(culprit), blame)
 
     def _interpreted(
-        self, nodes: list[fx.Node], memory: Memory, inlined: Collection[str]
+        self, nodes: list[fx.Node], memory: PartialMemory, inlined: Collection[str]
     ) -> Iterable[tuple[fx.Node, str]]:
         """The verdict on each node as it was lowered, or `library` for one that was lowered to a library call."""
         libraries = {each.node for each in self._lowered.stored if isinstance(each.buffer, ir.ExternKernel)}

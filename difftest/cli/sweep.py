@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any, ClassVar, Protocol
 
 from difftest.cache.reuse import Code, Reuse
@@ -15,7 +14,7 @@ from difftest.program import Program
 from difftest.program.models import Compilable
 from difftest.report.wording import counted
 from difftest.results import CaseRecord, Result
-from difftest.runner.identity import identity, other_variables, record
+from difftest.runner.identity import about, identity, other_variables, record
 from difftest.runner.lane import Sink
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, BackendSpec
@@ -59,17 +58,15 @@ class Sweep:
     def begin(self, what: str, chosen: Selection, cases: Iterable[CaseRecord], more: Mapping[str, Any]) -> StoredRun:
         """Start or resume the run, and return what its folder held. `more` joins its identity."""
         pool, hello = self.pool, self.pool.hellos[EAGER]
-        about = {
-            "command": self.command,
-            "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "invalid": [str(problem) for problem in chosen.problems],
-        }
         records = {case.id: case for case in cases}
         pool.hash_libraries()
         who = {**identity(pool.settings, self.specs, pool.hellos, chosen.ids), **more}
         who |= {SHARD: str(chosen.shard)} if chosen.shard else {}
         stored = self.store.begin(
-            who, about, records.values(), other_variables(self.specs, pool.hellos, chosen.has_users_code)
+            who,
+            about(self.command, chosen.problems),
+            records.values(),
+            other_variables(self.specs, pool.hellos, chosen.has_users_code),
         )
         self.records, self.done = stored.cases | records, {result.key for result in stored.results}
         if self.reuse is not None:

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +18,7 @@ from difftest.cli.run import HOME, new_folder
 from difftest.cli.terminal import complain
 from difftest.errors import UsageError
 from difftest.registry import choose_backends
-from difftest.runner.identity import identity
+from difftest.runner.identity import about, identity
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.store import RunStore
 from difftest.store.database import DATABASE_FILE
@@ -88,8 +87,6 @@ def _store(watched: Watched, specs: list[BackendSpec], folder: Path) -> None:
         result.threads = watched.threads
         code |= {(record.id, BACKEND): outcome.code} if outcome.code else {}
     with contextlib.closing(RunStore(folder)) as store:
-        store.begin(
-            who, {"command": command, "started": datetime.now().astimezone().isoformat(timespec="seconds")}, cases
-        )
+        store.begin(who, about(command), cases)
         store.add(results, code)
     Ending.from_options(None, None, None, False, folder).finish(folder, command, interrupted=False)

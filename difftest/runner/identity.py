@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 from difftest.cache.environment import steering, variables
 from difftest.cache.installation import build
@@ -12,7 +13,7 @@ from difftest.results import CaseRecord
 from difftest.results.hello import Hello
 from difftest.runner.user_files import backend_files, setup_files
 from difftest.settings import EAGER, BackendSpec, Settings
-from difftest.sources import Case
+from difftest.sources import Case, Problem
 from difftest.sources.model_files import ModelCase
 from difftest.store.identity import Identity
 
@@ -79,3 +80,9 @@ def record(case: Case) -> CaseRecord:
 
 def model_record(case: ModelCase) -> CaseRecord:
     return CaseRecord(case.id, case.text, [], case.name, mode=case.file.mode, file=case.file.path)
+
+
+def about(command: str, problems: Sequence[Problem] = ()) -> dict[str, object]:
+    """What describes a run, and decides nothing."""
+    started = datetime.now().astimezone().isoformat(timespec="seconds")
+    return {"command": command, "started": started, "invalid": list(map(str, problems))}
