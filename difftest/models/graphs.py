@@ -56,7 +56,13 @@ class _Side:
     draws: SameDraws
 
     def values(self, watch: Watcher = lambda *_: None, **changes: Callable[[Tensor], Tensor]) -> dict[Key, Tensor]:
-        return dict(zip(self.keys, exact(self.recording, watch, changes), strict=True))
+        """Computed in f64, and kept in f32, which has more digits than are compared."""
+        found = exact(self.recording, watch, changes)
+        return {key: _single(found.pop(0)) for key in self.keys}
+
+
+def _single(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32) if is_inexact(tensor.dtype) else tensor
 
 
 def _jiggled(size: float) -> Callable[[Tensor], Tensor]:
@@ -133,12 +139,13 @@ class GraphCall:
             return ours.values(**nudged), theirs.values(**folded) if folded else got
 
         for key in wanted | got:
-            absent = self.inputs[key[1]] if key[0] == "input" else torch.zeros_like(wanted.get(key, got.get(key)))
-            old, new = wanted.get(key, absent), got.get(key, absent)
+            some = wanted[key] if key in wanted else got[key]
+            absent = self.inputs[key[1]] if key[0] == "input" else some.new_zeros(()).expand(some.shape)
+            old, new = _single(wanted.get(key, absent)), _single(got.get(key, absent))
             if old.shape != new.shape or is_inexact(old.dtype) != is_inexact(new.dtype):
                 yield key, math.inf
                 continue
-            dtype = old.dtype if not is_inexact(old.dtype) else torch.complex64 if old.is_complex() else torch.float32
+            dtype = old.dtype
             # Where eager has no number, several answers are right.
             new = new if all_finite(old) else torch.where(old.isfinite(), new, old)
             if distance(new, old, dtype, least=least) is not None:
