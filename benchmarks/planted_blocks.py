@@ -13,13 +13,13 @@ from torch._inductor.graph import GraphLowering
 
 aten = torch.ops.aten
 WISH = json.loads(os.environ["PLANTED"])
-# Scaling a product, or a sum that only a norm reads, often changes nothing that follows.
 _OPERATORS = (aten.mul.Tensor, aten.add.Tensor, aten.tanh.default, aten.relu.default, aten.exp.default, aten.where.self)
+_OPERATORS += (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 _chosen: set[str] = set()
 
 
 def _victim(graph: fx.Graph) -> fx.Node | None:
-    """One of the block's elementwise values. A model's first graph in the wanted pass is the only one to get it."""
+    """One of the block's large values. A model's first graph in the wanted pass is the only one to get it."""
     is_backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
     if _chosen or is_backward != ("backward" in WISH["fault"]):
         return None

@@ -138,6 +138,24 @@ class Lowered:
                 found[name] = Stored(node, buffer, view, mark, group, inlined)
         return list(found.values())
 
+    @functools.cached_property
+    def inner(self) -> dict[int, list[tuple[fx.Node, str]]]:
+        """By mark, the results of library calls that are only a part of what a node was lowered to."""
+        claimed, nodes = (
+            {each.buffer.get_name() for each in self.stored},
+            {node.name: node for node in self.final.nodes},
+        )
+        owners: dict[str, str] = {}
+        for name, count in self.counts.items():
+            owners |= {each.get_operation_name(): name for each in self.graph.operations[len(owners) : count]}
+        found: dict[int, list[tuple[fx.Node, str]]] = {}
+        for mark, ran in enumerate(self.marks):
+            for each in ran:
+                call, node = each.node, nodes.get(owners.get(each.get_name(), ""))
+                if isinstance(call, ir.ExternKernel) and node is not None and call.get_name() not in claimed:
+                    found.setdefault(mark, []).append((node, call.get_name()))
+        return found
+
     def kernel(self, mark: int) -> tuple[str, str]:
         """The name and the code of the one before that mark."""
         parts = _MARKS.split(self.source)

@@ -1,7 +1,7 @@
 """One call of one of Inductor's graphs: each buffer is judged as it comes, from the buffers that it was made of."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,10 @@ def _copy(tensor: Tensor) -> Tensor:
     return flattened(tensor.detach()).clone().as_strided(tensor.shape, tensor.stride())
 
 
+def _lowering(node: fx.Node) -> Blame:
+    return Blame("lowering", f"the lowering of {node.target}", "pytorch-compile", f"the lowering of {node.target}")
+
+
 class Walk:
     def __init__(
         self, lowered: Lowered, arguments: Sequence[Any], auditor: Auditor, place: Callable[[fx.Node], Place]
@@ -35,6 +39,7 @@ class Walk:
         }
         self._values: dict[fx.Node, Any] = {}
         self._buffers: dict[fx.Node, tuple[str, Tensor]] = {}
+        self._inner: dict[fx.Node, dict[str, Tensor]] = {}
         self._targets: dict[fx.Node, Tensor] = {}
         for node, value in zip(final.find_nodes(op="placeholder"), arguments, strict=True):
             if isinstance(value, Tensor):
@@ -74,6 +79,9 @@ class Walk:
 
     def at_mark(self, mark: int, variables: dict[str, Any]) -> None:
         with self._auditor.working():
+            for node, name in self._lowered.inner.get(mark, ()):
+                if isinstance(part := variables.get(name), Tensor):
+                    self._inner.setdefault(node, {})[name] = _copy(part)
             here = [(each, variables.get(each.buffer.get_name())) for each in self._by_mark.get(mark, ())]
             here = [(each, tensor) for each, tensor in here if isinstance(tensor, Tensor)]
             # Of two buffers of one kernel in the same memory, the first has been overwritten.
@@ -116,7 +124,8 @@ class Walk:
                 for source in node.all_input_nodes:
                     self._readers[source] -= 1
                     if not self._readers[source]:
-                        self._values.pop(source, None), self._buffers.pop(source, None)
+                        for kept in (self._values, self._buffers, self._inner):
+                            kept.pop(source, None)
                         pending.append(source)
 
     def _known(self, node: fx.Node) -> Any:
@@ -163,50 +172,53 @@ class Walk:
         step, nodes = self._step(targets, got, inlined)
         result = self._auditor.judge(step, self._place(targets[-1]) if inlined else None)
         (self._covered if result.verdict in _JUDGED else self._failed).update(node.name for node in nodes)
-        if result.verdict == "mismatch":
-            wrong = targets[result.subject["position"] if result.subject else 0]
-            describe = functools.partial(self._describe, wrong, nodes, result, inlined, mark)
+        wrong = targets[result.subject["position"] if result.subject else 0]
+        describe = functools.cache(functools.partial(self._describe, wrong, nodes, result, inlined, mark))
+        # Low precision can explain much in a long step that it cannot in any one of its nodes.
+        is_loose = result.verdict in ("imprecise", "inconclusive")
+        if result.verdict == "mismatch" or (is_loose and describe().result.verdict == "mismatch"):
             self._auditor.kernel_is_wrong(describe)
 
     def _describe(
         self, wrong: fx.Node, nodes: list[fx.Node], result: Result, inlined: Collection[str], mark: int
     ) -> WrongKernel:
         """If the loops are wrong as they were lowered, the first wrong node is at fault. If not, their code is."""
-        memory = PartialMemory(self._lowered.graph, (), keeps=False)
-        memory.symbols = self._symbols.symbols
-        memory.hold({name: tensor for node, (name, tensor) in self._buffers.items() if node not in nodes})
         culprit, blame = wrong, Blame("unknown", f"the lowering of {wrong.target}, or its code", "pytorch-compile")
-        for node, verdict in self._interpreted(nodes, memory, inlined):
-            if verdict == "mismatch" or (node is wrong and verdict == "library"):
-                what = f"the lowering of {node.target}"
-                culprit, blame = node, Blame("lowering", what, "pytorch-compile", what)
+        is_library = any(
+            each.node is wrong and isinstance(each.buffer, ir.ExternKernel) for each in self._lowered.stored
+        )
+        for node, own in self._interpreted(nodes, inlined):
+            if own.verdict == "mismatch":
+                culprit, blame, result = node, _lowering(node), result if result.verdict == "mismatch" else own
                 break
-            if node is wrong and verdict in _JUDGED:
+            if node is wrong and own.verdict in _JUDGED:
                 detail = f"the code for {wrong.target}: the lowered loops are right when interpreted"
                 blame = Blame("codegen", detail, "pytorch-compile")
+        else:
+            blame = _lowering(wrong) if is_library else blame
         launches = [each for each, names in self._lowered.launches.items() if each <= mark and culprit.name in names]
         name, code = self._lowered.kernel(launches[-1] if launches else mark)
         return WrongKernel(name, code, result, self._place(culprit), blame)
 
-    def _interpreted(
-        self, nodes: list[fx.Node], memory: PartialMemory, inlined: Collection[str]
-    ) -> Iterable[tuple[fx.Node, str]]:
-        """The verdict on each node as it was lowered, or `library` for one that was lowered to a library call."""
-        libraries = {each.node for each in self._lowered.stored if isinstance(each.buffer, ir.ExternKernel)}
+    def _interpreted(self, nodes: list[fx.Node], inlined: Collection[str]) -> Iterator[tuple[fx.Node, Result]]:
+        """The result for each node as it was lowered, where its loops can be interpreted."""
+        memory = PartialMemory(self._lowered.graph, (), keeps=False)
+        memory.symbols = self._symbols.symbols
+        memory.hold({name: tensor for node, (name, tensor) in self._buffers.items() if node not in nodes})
+        for parts in self._inner.values():
+            memory.hold(parts)
         for node in nodes:
             box, traced = self._lowered.boxes.get(node.name), node.meta.get("val")
-            if node in libraries:
-                yield node, "library"
-            elif isinstance(box, ir.IRNode) and isinstance(traced, Tensor):
+            if isinstance(box, ir.IRNode) and isinstance(traced, Tensor):
                 try:
                     with V.set_graph_handler(self._lowered.graph):
                         value = loops_of(memory, box).to(traced.device, traced.dtype)
-                except OutOfBounds:
-                    yield node, "mismatch"
+                except OutOfBounds as error:
+                    yield node, Result("", "", "", "mismatch", f"the value {node.name} is read from outside {error}")
                 except (NotImplementedError, RuntimeError, TypeError, KeyError):
                     continue
                 else:
-                    yield node, self._auditor.judge(self._step([node], [value], {*inlined, node.name})[0]).verdict
+                    yield node, self._auditor.judge(self._step([node], [value], {*inlined, node.name})[0])
 
     def finish(self, outputs: Sequence[Any]) -> None:
         """What the graph returns and writes is judged as it is now, since a later kernel may have spoilt it."""

@@ -123,6 +123,7 @@ class Audit:
     def kernel_is_wrong(self, describe: Callable[[], WrongKernel]) -> None:
         if self.kernel is None:
             self.kernel, self._kernel_call = describe(), self.call
+            self._note(self.kernel.place, self.kernel.result, 0.0)
 
     def graph_will_run(self, graph: Graph) -> None:
         if not self._compares_graphs:

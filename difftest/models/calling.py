@@ -63,9 +63,15 @@ class Seen:
     """The state of torch's random numbers at the end."""
 
 
+class Flat(dict[str, Any]):
+    """Outputs that are already by their paths."""
+
+
 def leaves(value: Any, path: str = "", depth: int = 0, is_attribute: bool = False) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values in containers, and the tensors in other objects, such as a cache of keys."""
-    if isinstance(value, Tensor) or (type(value) in _PLAIN and not is_attribute):
+    if isinstance(value, Flat):
+        yield from value.items()
+    elif isinstance(value, Tensor) or (type(value) in _PLAIN and not is_attribute):
         yield path, value
     elif depth < _DEEPEST and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

@@ -1,5 +1,6 @@
 """A model for a backend that takes programs: through `torch.export`, with its weights as constants."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 from difftest.aten import traits
 from difftest.aten.tables import Trait
@@ -18,6 +19,7 @@ from difftest.backend.models import CompiledModel, Model, Place, place_of, state
 from difftest.backend.protocol import Declined, Executable, Unsupported
 from difftest.inputs import copies, copy_of
 from difftest.inputs.tensors import share_memory
+from difftest.models.calling import Flat, leaves
 from difftest.program import Program
 from difftest.sources.notation import Inexpressible, spec_of
 from difftest.sources.tracing import program_of
@@ -32,6 +34,19 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.detach() if is_whole else tensor.detach().clone()
 
 
+class _Flattening(torch.nn.Module):
+    """torch.export knows few kinds of output, and not the caches of keys that language models return."""
+
+    def __init__(self, model: torch.nn.Module, note: Callable[[list[str]], None]) -> None:
+        super().__init__()
+        self.model, self.note = model, note
+
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        outputs = dict(leaves(self.model(*args, **kwargs)))
+        self.note(list(outputs))
+        return tuple(outputs.values())
+
+
 @dataclass
 class Export:
     """The model as one program, for calls with one set of shapes and numbers."""
@@ -40,6 +55,8 @@ class Export:
     program: Program
     places: list[Place]
     executable: Executable
+    paths: list[str]
+    """Of the model's outputs."""
 
     def results(self, tensors: Sequence[Tensor]) -> list[Any]:
         run = self.executable
@@ -48,8 +65,11 @@ class Export:
 
 def _arguments(exported: ExportedProgram, model: Model, flat: Sequence[Any]) -> list[Any]:
     """For each placeholder."""
-    given, state = iter(flat), dict(exported.constants) | dict(model.module.named_parameters(remove_duplicate=False))
-    state |= dict(model.module.named_buffers(remove_duplicate=False))
+    named = (
+        model.module.named_parameters("model", remove_duplicate=False),
+        model.module.named_buffers("model", remove_duplicate=False),
+    )
+    given, state = iter(flat), dict(exported.constants) | dict(itertools.chain(*named))
     specs = exported.graph_signature.input_specs
     return [next(given) if spec.kind is InputKind.USER_INPUT else state[str(spec.target)] for spec in specs]
 
@@ -70,7 +90,9 @@ def _as_program(exported: ExportedProgram, arguments: Sequence[Any]) -> tuple[Pr
             raise Inexpressible(f"it has the subgraph {node.target}")
         if node.target not in _ASSERTS:
             nodes[node] = graph.node_copy(node, nodes.__getitem__)
-            places += [place_of(node, lambda path: path or "")] * isinstance(node.target, OpOverload)
+            places += [place_of(node, lambda path: (path or "").partition(".")[2])] * isinstance(
+                node.target, OpOverload
+            )
     graph.output([nodes[node] for node in _computed(exported)])
     return program_of(fx.GraphModule(torch.nn.Module(), graph), specs), places
 
@@ -97,8 +119,11 @@ class ExportedModel:
         self.compiled = CompiledModel(self._call, lambda: state_of(model.module), keeps_aliasing=False)
 
     def _export(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Export:
+        paths: list[list[str]] = []
         try:
-            exported = torch.export.export(self._model.module, args, kwargs).run_decompositions({})
+            exported = torch.export.export(
+                _Flattening(self._model.module, lambda found: paths.append(found)), args, kwargs
+            ).run_decompositions({})
         except Exception as error:
             raise Unsupported(f"torch.export: {summary(error)}") from None
         arguments = _arguments(exported, self._model, tree_leaves((args, kwargs)))
@@ -108,7 +133,7 @@ class ExportedModel:
             raise Declined(f"the exported model is no program: {error}") from None
         if not program.calls:
             raise Declined("the exported model calls no operator")
-        export = Export(exported, program, places, self._compiler(program, _examples(program, arguments)))
+        export = Export(exported, program, places, self._compiler(program, _examples(program, arguments)), paths[-1])
         self.compiled.code, self.compiled.notes = export.executable.code, list(export.executable.notes)
         return export
 
@@ -132,7 +157,7 @@ class ExportedModel:
                 raise Declined("the model writes to inputs that share memory, and the backend takes each input apart")
             else:
                 targets[str(spec.target)].detach().copy_(value)
-        return tree_unflatten(outputs, exported.call_spec.out_spec)
+        return Flat(zip(export.paths, outputs, strict=True))
 
     def intermediates(self, export: Export, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         """The backend's value of every result. Asking for them can change what it fuses."""

@@ -77,6 +77,22 @@ def test_a_wrong_pass_is_placed_although_every_kernel_follows_its_graph(inductor
     assert where["kernel"] is None and outcome.source_text == ACTIVATION
 
 
+def test_a_wrong_product_does_not_pass_for_low_precision_in_the_kernel_that_adds_it(inductor, monkeypatch):
+    right = lowering.lowerings[aten.addmm.default]
+
+    def wrong(*args):
+        is_there = "blocks.4.down" in str(V.graph.current_node.meta.get("nn_module_stack"))
+        return lowering.lowerings[aten.mul.Tensor](right(*args), 0.9) if is_there else right(*args)
+
+    monkeypatch.setitem(lowering.lowerings, aten.addmm.default, wrong)
+    outcome = check_model(inductor, BLOCKS)
+    assert (outcome.verdict, outcome.where["module"], outcome.where["stage"]) == (
+        "mismatch",
+        "blocks.4.down",
+        "lowering",
+    )
+
+
 def test_a_wrong_decomposition_is_told_from_a_pass(inductor, monkeypatch):
     right = decomposition.select_decomp_table()[aten.gelu.default]
     monkeypatch.setitem(decomposition.select_decomp_table(), aten.gelu.default, lambda x, **_: right(x) * 0.99)
