@@ -236,7 +236,10 @@ class Walk:
                 if (tensor := self._targets.get(node.all_input_nodes[0])) is not None:
                     self._judge([node], [tensor.detach()], {node.name}, last)
             failed, launches = self._failed - self._covered, self._lowered.launches.values()
-            # Making a call work in place brings nodes of its own, whose effect is seen in what is written.
-            added = set() if failed else set().union(*launches) - {node.name for node in final.nodes}
-            judged = sum(bool(names & (self._covered | added)) and not names & failed for names in launches)
+            # A kernel that only copies to an output or an input has none of the graph's calls, and was seen just now.
+            calls = {node.name for node in final.nodes if node.op == "call_function"}
+            judged = sum(
+                not names & failed and bool(names & self._covered or not (names & calls or failed))
+                for names in launches
+            )
             self._auditor.kernels_ran(judged, len(launches) - judged)

@@ -30,6 +30,8 @@ _ROUNDING, _GROSS = {False: 2**-10, True: 2**-6}, {False: 1 / 32, True: 1 / 4}
 _TIMES_EAGER = 16
 # A tensor this far below the largest of the others is zero but for rounding.
 CANCELLED = 2.0**-30
+# So is one under this part of its inputs, if eager too has lost that much of it.
+_LEFT_OVER = 2.0**-6
 
 
 def is_quick(recording: Recording) -> bool:
@@ -125,7 +127,17 @@ class Judgement:
                 return known[1]
             self.left_error = error
         found = self._by_oracle() if (patient or is_small) and not isinstance(wide, str) else None
+        if found and found.verdict == "inconclusive" and all(self._has_cancelled(wide, n) for n in self._left):
+            return found.imprecision or Outcome("match", constrained=1.0)
         return found or self._if_gross(wide)
+
+    def _has_cancelled(self, wide: list[Tensor] | str, n: int) -> bool:
+        """Whether a result is only what rounding left of its terms, as the gradient of a bias before a norm is."""
+        if isinstance(wide, str) or not is_inexact(wide[n].dtype):
+            return False
+        limit = _LEFT_OVER * max(map(scale_of, self._recording.inputs), default=0.0)
+        is_small = all(bool(each.abs().max() <= limit) for each in (self._got[n], wide[n]))
+        return is_small and relative_error(self._recording.outputs[n], wide[n]) > _LEFT_OVER
 
     def _from_f64(self, wide: list[Tensor], n: int, is_small: bool) -> float | None:
         got, eager, dtype = self._got[n], self._recording.outputs[n], self._got[n].dtype
