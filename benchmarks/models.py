@@ -113,9 +113,7 @@ def main() -> None:
         if row["kernels_judged"]
     ]
     passed = sum(row["verdict"] in ("match", "imprecise") for row in clean)
-    print(
-        f"{len(clean)} without a fault: {passed} pass, with at least {min(shares, default=0):.1%} of their kernels judged"
-    )
+    print(f"{len(clean)} without a fault: {passed} pass, with {min(shares, default=0):.1%} of kernels judged, or more")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,15 @@ from torch._inductor.graph import GraphLowering
 
 aten = torch.ops.aten
 WISH = json.loads(os.environ["PLANTED"])
-_OPERATORS = (aten.mul.Tensor, aten.add.Tensor, aten.tanh.default, aten.relu.default, aten.exp.default, aten.where.self)
-_OPERATORS += (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
+_ELEMENTWISE = (
+    aten.mul.Tensor,
+    aten.add.Tensor,
+    aten.tanh.default,
+    aten.relu.default,
+    aten.exp.default,
+    aten.where.self,
+)
+_OPERATORS = (*_ELEMENTWISE, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 _chosen: set[str] = set()
 
 
@@ -53,7 +60,7 @@ def scale_in_a_lowering() -> None:
 
     def scaled(graph: GraphLowering, *arguments: Any) -> Any:
         if "victim" not in vars(graph):
-            vars(graph)["victim"] = _victim(graph.module.graph)
+            vars(graph)["victim"] = _victim(graph.current_node.graph)
         result = call(graph, *arguments)
         return (
             lowering.lowerings[aten.mul.Tensor](result, 0.9) if graph.current_node is vars(graph)["victim"] else result

@@ -102,16 +102,16 @@ def _compiled_model(load: Loader, model: Model) -> CompiledModel:
         raise Declined("its calls differ in more than sizes, and two packages cannot share their buffers")
     packages = {}
     for kind, calls in kinds.items():
-        shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        shapes = torch.export.ShapesCollection()
         for column in (column for column in zip(*calls, strict=True) if isinstance(column[0], Tensor)):
             varying = [dim for dim in range(column[0].dim()) if len({x.shape[dim] for x in column}) > 1]
             shapes[column[0]] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
         packages[kind] = load(_export(model.module, *tree_unflatten(calls[0], trees[kind]), dynamic_shapes=shapes))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         return packages[_kind((args, kwargs)) if len(packages) > 1 else kind][0](*args, **kwargs)
 
-    return CompiledModel(call, None, keeps_aliasing=False, code="\n".join(code for _, code in packages.values()))
+    return CompiledModel(run, None, keeps_aliasing=False, code="\n".join(code for _, code in packages.values()))
 
 
 class Aoti:
@@ -124,7 +124,7 @@ class Aoti:
             raise Unavailable("aoti takes no argument")
         config.compile_threads = 1
         self._target, self._options = target, parse_options(target.options)
-        if unknown := [key for key in self._options if key not in config.get_config_copy()]:  # type: ignore[attr-defined]
+        if unknown := [key for key in self._options if key not in config.get_config_copy()]:
             raise Unavailable(f"bad --option: Inductor has no setting {unknown[0]}")
 
     def versions(self) -> Mapping[str, str]:

@@ -252,7 +252,7 @@ class Hooks:
         if is_backward:
             call.waits = False
         elif not lowered.graph.is_inference:
-            self._backward[torch._C._autograd._get_sequence_nr() - 1] = call  # type: ignore[attr-defined]
+            self._backward[torch._C._autograd._get_sequence_nr() - 1] = call
         call.traced.parts += [lowered] * all(part is not lowered for part in call.traced.parts)
         walk = run = None
         with call.auditor.working():

@@ -115,7 +115,7 @@ class Lowered:
         for position, operation in enumerate(graph.operations):
             for name in (name for output in operation.get_outputs() for name in output.get_mutation_names()):
                 writers.setdefault(name, []).append((position, operation))
-        gone, overwritten = {*graph.removed_buffers, *graph.inplaced_to_remove}, _overwritten(graph.module.graph)
+        gone, overwritten = {*graph.removed_buffers, *graph.inplaced_to_remove}, _overwritten(graph.graph)
         copies = {id(_unwrapped(source)[0]): copy for source, copy in self.copies if _unwrapped(source)[1] is None}
         found: dict[str, Stored] = {}
         for node in self.final.nodes:

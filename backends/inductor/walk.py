@@ -82,8 +82,8 @@ class Walk:
             for node, name in self._lowered.inner.get(mark, ()):
                 if isinstance(part := variables.get(name), Tensor):
                     self._inner.setdefault(node, {})[name] = _copy(part)
-            here = [(each, variables.get(each.buffer.get_name())) for each in self._by_mark.get(mark, ())]
-            here = [(each, tensor) for each, tensor in here if isinstance(tensor, Tensor)]
+            named = [(each, variables.get(each.buffer.get_name())) for each in self._by_mark.get(mark, ())]
+            here = [(each, tensor) for each, tensor in named if isinstance(tensor, Tensor)]
             # Of two buffers of one kernel in the same memory, the first has been overwritten.
             latest = {tensor.data_ptr(): each for each, tensor in here}
             for each, tensor in here:

@@ -16,7 +16,8 @@ def compile_model(model):
     ours, theirs = model.state_dict(), new.state_dict()
     if [x.shape for x in ours.values()] == [x.shape for x in theirs.values()] and ours.keys() != theirs.keys():
         ours = dict(zip(theirs, ours.values()))
-    new.load_state_dict({key: x for key, x in ours.items() if key in theirs and theirs[key].shape == x.shape}, strict=False)
+    shared = {key: x for key, x in ours.items() if key in theirs and theirs[key].shape == x.shape}
+    new.load_state_dict(shared, strict=False)
     return new
 """
 

@@ -263,7 +263,7 @@ def _describe(results: Sequence[Result], cases: Mapping[str, CaseRecord]) -> str
     if len(distinct) > len(listed):
         lines.append(f"and {counted(len(distinct) - len(listed), 'other')}")
     if cases[listed[0].case].file is not None:
-        where = listed[0].where or {}
+        where: Mapping[str, object] = listed[0].where or {}
         return "\n".join(
             [*lines, "", *(f"{key}: {value}" for key, value in where.items() if value is not None)]
         ).strip()

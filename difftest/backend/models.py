@@ -78,7 +78,7 @@ class TriagesModels(Protocol):
     def blame_model(self, lab: ModelLab) -> Blame: ...
 
     def model_script(self, blame: Blame) -> Script:
-        """Its body defines `compile_model(model)`. That may call `make_calls()` and `construct(cls)`, as a `Model`'s."""
+        """Its body defines `compile_model(model)`. That may call `make_calls()` and `construct(cls)`."""
 
 
 @dataclass(frozen=True)

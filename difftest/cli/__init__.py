@@ -31,8 +31,8 @@ app = typer.Typer(
 for command in (run, traces, report, triage, compare, doctor, cache):
     app.command()(command)
 # Whatever follows the script's name is the script's own.
-for command in (capture, watch):
-    app.command(context_settings={"allow_interspersed_args": False})(command)
+for scripted in (capture, watch):
+    app.command(context_settings={"allow_interspersed_args": False})(scripted)
 app.command(
     "check", help=check.HELP, options_metavar="[OPTIONS] MODEL...", context_settings={"allow_extra_args": True}
 )(run)

@@ -18,7 +18,8 @@ from difftest.store.shards import Shard
 HELP = """Check whole models as users compile them, and say which module, line, kernel and stage is wrong.
 
 MODEL is a .py file with Model, get_init_inputs and get_inputs, a .pt2 archive, a reproducer that torch wrote, or a
-folder of those. Its Python is run. Both modes are checked unless --mode names one. --model and --case go by a file's name.
+folder of those. Its Python is run. Both modes are checked unless --mode names one.
+--model and --case go by a file's name.
 """
 
 

@@ -48,8 +48,8 @@ def run(
         str | None,
         typer.Option(
             metavar="A,B,...",
-            help="inductor, xla, onnxruntime, aoti, NAME+VARIANT, compile:NAME, compile:MODULE:FUNCTION or kernels:FILE.py. "
-            "Eager always runs. Default: all that are installed, but aoti.",
+            help="inductor, xla, onnxruntime, aoti, NAME+VARIANT, compile:NAME, compile:MODULE:FUNCTION or "
+            "kernels:FILE.py. Eager always runs. Default: all that are installed, but aoti.",
         ),
     ] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto is CUDA if torch sees a GPU.")] = "auto",

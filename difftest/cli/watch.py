@@ -18,6 +18,7 @@ from difftest.cli.run import HOME, new_folder
 from difftest.cli.terminal import complain
 from difftest.errors import UsageError
 from difftest.registry import choose_backends
+from difftest.results import Result
 from difftest.runner.identity import about, identity
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.store import RunStore
@@ -80,7 +81,8 @@ def _store(watched: Watched, specs: list[BackendSpec], folder: Path) -> None:
     settings = Settings(values=("normal",), full_size=True, timing=False, threads=watched.threads)
     who = identity(settings, specs, dict.fromkeys((EAGER, BACKEND), watched.hello), [case.id for case in cases])
     who["backends"] = [BACKEND]
-    results, code = [], {}
+    results: list[Result] = []
+    code: dict[tuple[str, str], str] = {}
     for record, outcome in watched.graphs.values():
         results.append(result := outcome.result())
         result.case, result.backend, result.values, result.mode = record.id, BACKEND, "normal", record.mode

@@ -24,7 +24,7 @@ from difftest.results.outcomes import Outcome, skipped
 from difftest.results.records import Layer, Where
 
 # With this share of its kernels judged, a model's inside is known.
-ENOUGH = 0.95
+_ENOUGH = 0.95
 _SIGMAS = 7
 _PROFILED = 2**20
 
@@ -170,7 +170,7 @@ class Audit:
         """What keeps these two checks from vouching for all that the compiler did after tracing."""
         if self.not_compared:
             return f"a graph was not compared, since {self.not_compared[0]}"
-        if self.judged < ENOUGH * (self.judged + self.unjudged):
+        if self.judged < _ENOUGH * (self.judged + self.unjudged):
             return f"{self.unjudged:,} of {self.judged + self.unjudged:,} kernels were not judged"
         return None
 

@@ -134,7 +134,8 @@ def make_calls(
     start: Mapping[Item, Tensor],
 ) -> Seen:
     """Each call is made in `running`. Whatever `start` has must stay as it is there, unless it `is_written`."""
-    seen, returned = Seen(), {}
+    seen = Seen()
+    returned: dict[Item, Tensor] = {}
     for number, arguments in enumerate(calls):
         with running(number), compiled.conditions():
             outputs = {Item(number, "output", path): y for path, y in step(compiled.call, arguments, mode, {}).items()}

@@ -105,7 +105,7 @@ def distance(
 
 
 def relative_error(got: Tensor, wanted: Tensor) -> float:
-    """In the 2-norm, over the elements that should be finite and are no mask. Infinite if one of those is not finite."""
+    """In the 2-norm, over the elements that should be finite and are no mask. Infinite if one of them is not."""
     errors = sizes = 0.0
     got, wanted = torch.atleast_1d(got), torch.atleast_1d(wanted).to(got.device)
     for index in chunks(got.shape):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from difftest.backend.models import Place
-from difftest.models.audit import ENOUGH, Audit, placed
+from difftest.models.audit import Audit, placed
 from difftest.models.comparing import Compared
 from difftest.models.exact import device_of
 from difftest.models.exporting import ExportedModel
@@ -100,7 +100,7 @@ def eager_outcome(recording: Recording, audit: Audit) -> Outcome:
         raise InternalFault(audit.fault)
     total = audit.judged + audit.unjudged
     outcome = audit.finding() or Outcome("match", constrained=audit.judged / total if total else 1.0)
-    if outcome.verdict in PASSED and (recording.flaw or audit.judged < ENOUGH * total):
+    if outcome.verdict in PASSED and (recording.flaw or audit.doubt):
         outcome = Outcome(
             "inconclusive", f"it has no reference, since {recording.flaw}" if recording.flaw else audit.doubt
         )

@@ -20,7 +20,7 @@ from difftest.backend.protocol import Declined, Executable, Unsupported
 from difftest.inputs import copies, copy_of
 from difftest.inputs.tensors import share_memory
 from difftest.models.calling import Flat, leaves
-from difftest.program import Program
+from difftest.program import Program, TensorSpec
 from difftest.sources.notation import Inexpressible, spec_of
 from difftest.sources.tracing import program_of
 
@@ -78,7 +78,7 @@ def _as_program(exported: ExportedProgram, arguments: Sequence[Any]) -> tuple[Pr
     graph, signature = fx.Graph(), exported.graph_signature
     changed = {spec.target for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
     nodes: dict[fx.Node, Any] = {}
-    specs = {}
+    specs: dict[str, TensorSpec] = {}
     for node, spec, value in zip(exported.graph.nodes, signature.input_specs, arguments, strict=False):
         nodes[node] = graph.placeholder(node.name) if isinstance(value, Tensor) else value
         if isinstance(value, Tensor):

@@ -55,7 +55,9 @@ class _Side:
     keys: list[Key]
     draws: SameDraws
 
-    def values(self, watch: Watcher = lambda *_: None, **changes: Callable[[Tensor], Tensor]) -> dict[Key, Tensor]:
+    def values(
+        self, watch: Watcher = lambda *_: None, changes: dict[str, Callable[[Tensor], Tensor]] | None = None
+    ) -> dict[Key, Tensor]:
         """Computed in f64, and kept in f32, which has more digits than are compared."""
         found = exact(self.recording, watch, changes)
         return {key: _single(found.pop(0)) for key in self.keys}
@@ -136,7 +138,7 @@ class GraphCall:
             inputs = zip(ours.recording.program.inputs, ours.recording.inputs, strict=True)
             nudged = {name: _jiggled(_NUDGE) for (name, _), t in inputs if is_inexact(t.dtype)}
             folded = _folded(self.graph, ours, theirs)
-            return ours.values(**nudged), theirs.values(**folded) if folded else got
+            return ours.values(changes=nudged), theirs.values(changes=folded) if folded else got
 
         for key in wanted | got:
             some = wanted[key] if key in wanted else got[key]
@@ -198,7 +200,7 @@ class GraphCall:
         blame, function = self.graph.stages[0]
         place = _narrowed(ours, self._side(function, True))
         what = f"a product of the {'backward' if place and place.backward else 'forward'} pass"
-        return place and WrongGraph(f"{what} is computed in 16 bits; in eager it is not", place, blame)
+        return None if place is None else WrongGraph(f"{what} is computed in 16 bits; in eager it is not", place, blame)
 
 
 def _folded(graph: Graph, ours: _Side, theirs: _Side) -> dict[str, Callable[[Tensor], Tensor]]:

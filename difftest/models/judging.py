@@ -16,6 +16,7 @@ from difftest.models.closeness import Spread, distance, relative_error, scale_of
 from difftest.models.exact import device_of, exact, replay
 from difftest.models.recording import Recording
 from difftest.oracle.arithmetic import all_finite
+from difftest.oracle.exemptions import SIGNED_ZERO
 from difftest.oracle.expected import Observation
 from difftest.oracle.judge import judge, qualified
 from difftest.oracle.judge.elements import same_bits
@@ -24,18 +25,23 @@ from difftest.results.outcomes import Outcome
 from difftest.results.records import Subject
 
 # The elements of all of a program's values: the oracle is quick up to the first, and fits in memory up to the second.
-_QUICK, _QUICK_CALLS, _AFFORDABLE = 2**21, 200, 2**25
+# A long program has its allowance measured, which takes four times the memory.
+_QUICK, _AFFORDABLE, _SHORT = 2**21, 2**27, 200
 # By whether a program has 16-bit values: eager's error counts as rounding up to here, and an error is gross from here.
 _ROUNDING, _GROSS = {False: 2**-10, True: 2**-6}, {False: 1 / 32, True: 1 / 4}
 _TIMES_EAGER = 16
 # A tensor this far below the largest of the others is zero but for rounding.
 CANCELLED = 2.0**-30
-# So is one under this part of its inputs, if eager too has lost that much of it.
+# So is one under this part of its inputs, where the oracle finds nothing but rounding to make it loose.
 _LEFT_OVER = 2.0**-6
 
 
 def is_quick(recording: Recording) -> bool:
-    return recording.elements <= _QUICK and len(recording.program.calls) <= _QUICK_CALLS
+    return recording.elements <= _QUICK and is_short(recording)
+
+
+def is_short(recording: Recording) -> bool:
+    return len(recording.program.calls) <= _SHORT
 
 
 def in_f64(recording: Recording) -> list[Tensor] | str:
@@ -54,7 +60,7 @@ def in_f64(recording: Recording) -> list[Tensor] | str:
 
 def _analysed(recording: Recording, got: Sequence[Tensor], labels: Sequence[str], gradients: int) -> Outcome | None:
     """The oracle's verdict, as for any program. Its subject's position is among all of the outputs."""
-    if recording.flaw or recording.elements > _AFFORDABLE:
+    if recording.flaw or recording.elements * (1 if is_short(recording) else 4) > _AFFORDABLE:
         return None
     eager, device = recording.outputs, device_of(recording)
     try:
@@ -73,6 +79,10 @@ def _analysed(recording: Recording, got: Sequence[Tensor], labels: Sequence[str]
         outcome.subject = Subject(role="output", position=found.position(outcome.subject))
     is_faithful = outcome.verdict != "mismatch" or all(map(same_bits, replay(recording), eager))
     return outcome if is_faithful or (theirs and judge(theirs, found).verdict == "match") else None
+
+
+def _only_rounds(outcome: Outcome) -> bool:
+    return set(outcome.exemptions or ()) <= {SIGNED_ZERO.id}
 
 
 class Judgement:
@@ -127,7 +137,13 @@ class Judgement:
                 return known[1]
             self.left_error = error
         found = self._by_oracle() if (patient or is_small) and not isinstance(wide, str) else None
-        if found and found.verdict == "inconclusive" and all(self._has_cancelled(wide, n) for n in self._left):
+        if (
+            is_short(recording)
+            and found
+            and found.verdict == "inconclusive"
+            and _only_rounds(found)
+            and all(self._has_cancelled(wide, n) for n in self._left)
+        ):
             return found.imprecision or Outcome("match", constrained=1.0)
         return found or self._if_gross(wide)
 
@@ -136,8 +152,7 @@ class Judgement:
         if isinstance(wide, str) or not is_inexact(wide[n].dtype):
             return False
         limit = _LEFT_OVER * max(map(scale_of, self._recording.inputs), default=0.0)
-        is_small = all(bool(each.abs().max() <= limit) for each in (self._got[n], wide[n]))
-        return is_small and relative_error(self._recording.outputs[n], wide[n]) > _LEFT_OVER
+        return all(bool(each.abs().max() <= limit) for each in (self._got[n], wide[n]))
 
     def _from_f64(self, wide: list[Tensor], n: int, is_small: bool) -> float | None:
         got, eager, dtype = self._got[n], self._recording.outputs[n], self._got[n].dtype

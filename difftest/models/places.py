@@ -21,7 +21,7 @@ class Places:
         if (node := torch._C._current_autograd_node()) is not None:
             return replace(self._by_number.get(node._sequence_nr(), Place()), backward=True)
         place = self._forward()
-        self._by_number.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)  # type: ignore[attr-defined]
+        self._by_number.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
         return place
 
 

@@ -1,5 +1,6 @@
 """The third check for a backend whose kernels are operators: each call of a program, on the operands that it had."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch._ops import OpOverload
 
 from difftest.aten import bind, flatten, traits
 from difftest.aten.interpret import written_tensors
+from difftest.backend.failures import poisons_device, summary
 from difftest.backend.models import Place, WrongKernel
 from difftest.models.audit import Audit
 from difftest.models.exact import stream
@@ -17,6 +19,9 @@ from difftest.oracle.reference.noisy_runs import moves
 from difftest.program import Program
 from difftest.results import COMPARED
 from difftest.results.blame import Blame
+
+# A recurrent layer makes the same call thousands of times, and only the first few are judged and counted.
+_MOST_LAUNCHES = 8
 
 
 def audit_calls(
@@ -30,10 +35,15 @@ def audit_calls(
 ) -> None:
     """`values` are a backend's, by name. Without them it is eager that is judged, wherever it computes something."""
     used = {*program.outputs, *(name for call in program.calls for name in call.uses)}
+    launches: Counter[object] = Counter()
 
     def step(index: int, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
         call = program.calls[index]
         if traits.is_view(op) or op in traits.UNINITIALISED or (values is None and moves(op)):
+            return op(*args, **kwargs)
+        kernel = op, places[index], tuple(tensor.shape for tensor in tensors_in(args))
+        launches[kernel] += 1
+        if values is None and launches[kernel] > _MOST_LAUNCHES:
             return op(*args, **kwargs)
         recorder = Recorder()
         with recorder:
@@ -57,5 +67,11 @@ def audit_calls(
         theirs = [values.get(name, y) if isinstance(y, Tensor) else y for name, y in made.items()]
         return theirs[0] if isinstance(call.target, str) else theirs
 
-    with audit.working():
-        stream(program, inputs, device, step)
+    # oneDNN's recurrent layers save what their backward pass needs only if gradients are on.
+    with audit.working(), torch.enable_grad():
+        try:
+            stream(program, inputs, device, step)
+        except RuntimeError as error:
+            if poisons_device(error):
+                raise
+            audit.not_compared.append(f"its calls cannot be made again: {summary(error)}")

@@ -73,7 +73,7 @@ class ModelProbe:
     def drop_calls(self) -> tuple[int, int]:
         """Keep only the calls that the failure needs. Returns how many there were, and are."""
         count, symptom = self.outcome.calls or 1, Symptom.of(self.outcome)
-        wrong = ((self.outcome.where or {}).get("call") or count) - 1
+        wrong = ((self.outcome.where and self.outcome.where["call"]) or count) - 1
         kept = list(range(count))
         for dropped in [range(wrong + 1, count), *([number] for number in range(wrong))]:
             fewer = replace(self.file, calls=tuple(number for number in kept if number not in dropped))

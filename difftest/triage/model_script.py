@@ -81,7 +81,9 @@ _CLOSE = """\
 def is_close(actual, expected):
     if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
         actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
-    return actual.shape == expected.shape and torch.allclose(actual.cdouble(), expected.cdouble(), 0, {tolerance!r}, True)"""
+    if actual.shape != expected.shape:
+        return False
+    return torch.allclose(actual.cdouble(), expected.cdouble(), rtol=0, atol={tolerance!r}, equal_nan=True)"""
 
 
 def _quoted(text: str) -> str:

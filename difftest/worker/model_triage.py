@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import torch
+
 from difftest.backend.models import TriagesModels
 from difftest.backend.triage import Script
 from difftest.inputs import copy_of
@@ -54,7 +56,13 @@ def _evidence(checked: Checked, service: Service, path: Path) -> ModelEvidence |
         return ModelEvidence(item, "form")
     got, wanted = seen.tensors[item], eager.tensors[item].to(seen.tensors[item].device)
     same = (got == wanted) | (got.isnan() & wanted.isnan())
-    worst = float((got.cdouble() - wanted.cdouble()).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0).max())
+    worst = float(
+        (got.to(torch.cdouble) - wanted.to(torch.cdouble))
+        .abs()
+        .nan_to_num(math.inf, math.inf)
+        .masked_fill(same, 0)
+        .max()
+    )
     return ModelEvidence(item, "values", float(f"{worst / 2 if math.isfinite(worst) else scale_of(wanted) / 4:.2g}"))
 
 
@@ -87,7 +95,7 @@ class Examine(Request[tuple[Outcome, ModelEvidence | None]]):
 
 @dataclass(frozen=True)
 class WriteModelScript(Request[Script | str]):
-    """The adapter's script, or why there is none. The draw's inputs are saved at `inputs`, unless they are the file's."""
+    """The adapter's script, or why there is none. Inputs that difftest drew are saved at `inputs`."""
 
     path: Path
     blame: Blame

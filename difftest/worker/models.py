@@ -149,8 +149,9 @@ class ModelService:
         with self.harness.backend_work("compiling"):
             if start is not None:
                 _restore(as_it_is(model), [((), {})], start)
-            if build is not None or isinstance(backend, CompilesModels):
-                return Built(file, model, (build or backend.compile_model)(model))  # type: ignore[union-attr]
+            build = build or (backend.compile_model if isinstance(backend, CompilesModels) else None)
+            if build is not None:
+                return Built(file, model, build(model))
             exported = ExportedModel(model, backend.compile)
             return Built(file, model, exported.compiled, exported)
 
@@ -295,7 +296,8 @@ def _timed(
     def versions() -> list[tuple[Item, int]]:
         return [(item, t._version) for item, t in calling.held(replace(compiled, state=None), 0, first).items()]
 
-    parameters, cotangents, before = list((compiled.state() if compiled.state else {}).values()), {}, versions()
+    cotangents: dict[Any, Tensor] = {}
+    parameters, before = list((compiled.state() if compiled.state else {}).values()), versions()
     run(first)
     if exported is not None:
         export, tensors = exported.calls.pop()

@@ -51,8 +51,10 @@ def test_an_archive_and_a_reproducer_of_torchs_are_models_and_a_run_resumes(cli,
     torch.export.save(exported, tmp_path / "linear.pt2")
     (tmp_path / "fx_graph_runnable.py").write_text(
         "import torch\n"
-        "class Repro(torch.nn.Module):\n    def forward(self, n, x):\n        return (torch.ops.aten.mul.Tensor(x, n),)\n"
-        "def load_args(reader):\n    reader.symint(3)\n    reader.tensor(reader.storage(None, 24), (2, 3), is_leaf=True)\n"
+        "class Repro(torch.nn.Module):\n    def forward(self, n, x):\n"
+        "        return (torch.ops.aten.mul.Tensor(x, n),)\n"
+        "def load_args(reader):\n    reader.symint(3)\n"
+        "    reader.tensor(reader.storage(None, 24), (2, 3), is_leaf=True)\n"
         "mod = Repro()\nif __name__ == '__main__':\n    raise SystemExit(9)\n"
     )
     args = (

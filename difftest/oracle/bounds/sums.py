@@ -41,6 +41,8 @@ class Sum:
     """Whether the operator itself adds the same terms again and again."""
     finish: Callable[[Operation, list[Tensor]], None] | None = None
     """Widens the bounds in place, for what is particular to the operator."""
+    peak: Callable[[Arguments, Tensor], Tensor] | None = None
+    """How far from zero a running sum gets on the way to each element of this result."""
 
     def __call__(self, operation: Operation) -> Sequence[Tensor | None]:
         data = {key: tensor for key, tensor in operation.operands.items() if is_inexact(tensor.dtype)}
@@ -68,6 +70,8 @@ class Sum:
             size = result.abs().nan_to_num_(0.0, 0.0)
             scatter = (square / n if self.averages else square).sqrt()
             partial = torch.maximum(size, scatter)
+            if precision.careless and self.peak is not None:
+                partial = torch.maximum(partial, self.peak(operation.arguments, result))
             # Operands that are rounded more coarsely than the sum add a walk of their own, whose steps are the terms.
             bound = walk(precision, n) * partial + 6 * (precision.unit - precision.sum_unit) * scatter
             # Underflows round either way, but every term that is flushed is lost.
@@ -201,7 +205,18 @@ def _adaptive_window(a: Arguments, result: Tensor) -> float:
     )
 
 
-RULES("sum")(Sum(lambda a, result: _share(a.self, result)))
+def _running_peak(a: Arguments, result: Tensor) -> Tensor:
+    """Terms that come in long runs of one sign take it far beyond both their total and their scatter."""
+    terms = torch.atleast_1d(a.self)
+    if not terms.numel():
+        return torch.zeros_like(result, dtype=torch.float64)
+    dims = sorted(dim % terms.dim() for dim in getattr(a, "dim", None) or range(terms.dim()))
+    rows = terms.movedim(dims, list(range(-len(dims), 0))).reshape(result.numel(), -1)
+    peaks: Tensor = rows.cumsum(-1).abs().nan_to_num_(0.0, 0.0).amax(-1).view(result.shape)
+    return peaks
+
+
+RULES("sum")(Sum(lambda a, result: _share(a.self, result), peak=_running_peak))
 RULES("mm bmm mv dot")(Sum(lambda a, _: a.self.shape[-1]))
 RULES("convolution")(Sum(lambda a, result: a.weight.numel() / max(result.shape[1], 1) + 1, finish=_structural_zeros))
 RULES("convolution_backward")(Sum(_convolution_backward_terms, finish=_structural_zeros))

@@ -12,6 +12,7 @@ from difftest.cache.installation import build
 from difftest.errors import UsageError
 from difftest.processes.nursery import Stopped
 from difftest.program import Program
+from difftest.program.models import Compilable
 from difftest.results import Result
 from difftest.results.hello import Hello
 from difftest.results.outcomes import InternalFault
@@ -150,7 +151,7 @@ class ClusterPool(Pool):
 
     def run(
         self,
-        cases: Iterable[tuple[str, Program]],
+        cases: Iterable[tuple[str, Compilable]],
         sink: Sink,
         jobs: int = 1,
         done: Collection[tuple[str, str, str]] = (),
@@ -166,8 +167,9 @@ class ClusterPool(Pool):
 
         # A thread keeps its case until some lane has run it: a fuzzer's other threads may be waiting for the verdicts.
         def feed() -> None:
-            for case in pending:
-                for results, code in self._run_case(placement, *case, done):
+            for case, program in pending:
+                assert isinstance(program, Program), "a model's file is not sent to other machines"
+                for results, code in self._run_case(placement, case, program, done):
                     sink(results, code)
 
         in_threads([feed] * jobs)
