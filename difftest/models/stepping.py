@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import bind, flatten, traits
-from difftest.aten.interpret import written_tensors
+from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.backend.failures import poisons_device, summary
 from difftest.backend.models import Place, WrongKernel
 from difftest.models.audit import Audit

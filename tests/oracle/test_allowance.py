@@ -216,3 +216,15 @@ def test_a_sum_just_past_the_largest_number_may_round_down_to_it_but_a_far_large
             bench(f"x = T([3], bf16, values=[{top}, {last}]); r = aten.sum.default(x); return r").verdict(got)
             == verdict
         )
+
+
+def test_a_running_sum_that_strays_far_and_comes_back_is_imprecise_and_a_lost_term_is_wrong(bench):
+    case = bench("x = T([640, 300], f32); r = aten.sum.dim_IntList(x, [0]); return r")
+    (terms,) = case.inputs
+    terms.abs_()[320:].neg_()
+    terms -= terms.mean(0)
+    total = torch.zeros(300)
+    for row in terms:
+        total += row
+    assert case.verdict(total) == "imprecise"
+    assert case.verdict(total - terms[-1]) == "mismatch"
