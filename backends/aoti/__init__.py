@@ -23,6 +23,7 @@ from difftest.backend import (
     ModelLab,
     Program,
     Script,
+    Stage,
     Target,
     Unavailable,
     Unsupported,
@@ -40,7 +41,12 @@ from ..inductor.blame import Inquiry
 
 Loader = Callable[[ExportedProgram], tuple[Callable[..., Any], str]]
 _EXPORT = Blame("exporter", "torch.export: its graph is wrong as eager's kernels run it", "pytorch-compile")
-_KEEP_CONSTANTS = {"always_keep_tensor_constants": True}
+# Under torch.compile a model's state is an input. Here it is constant, and these parts treat it as such.
+_SWITCHES: list[tuple[Stage, str, dict[str, bool]]] = [
+    ("graph-pass", "the pass constant_fold_uniform_value", {"joint_graph_constant_folding": False}),
+    ("graph-pass", "one of Inductor's patterns", {"pattern_matcher": False}),
+    ("lowering", "the inlining of small constants", {"always_keep_tensor_constants": True}),
+]
 _PACKAGED = """\
 def packaged(module, args, kwargs=None, shapes=None):
     exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
@@ -148,9 +154,9 @@ class Aoti:
         if trials.fails("torch.compile", dynamic=None):
             blame = Inquiry(trials, None, {}).blame()
             return replace(blame, detail=f"{blame.detail}; torch.compile fails too")
-        if fails("no constants inlined", functools.partial(_packaged, self._options | _KEEP_CONSTANTS)) is False:
-            what = "the lowering of small constants, which writes their values into the kernels"
-            return Blame("lowering", what, "pytorch-compile", what)
+        for stage, part, options in _SWITCHES:
+            if fails(f"without {part}", functools.partial(_packaged, self._options | options)) is False:
+                return Blame(stage, f"{part}: switching it off cures it", "pytorch-compile")
         return Blame(
             "codegen", "AOTInductor's own code: the exported graph and torch.compile are right", "pytorch-compile"
         )

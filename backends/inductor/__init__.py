@@ -46,7 +46,9 @@ _LIBRARY = re.compile(
 def classify(code: str) -> Literal["generated", "library", "view"]:
     """What the wrapper's functions launch. Kernels' sources and comments mention other ops, so they are left out."""
     calls = re.findall(r"^ *def (?:call|partition_\d+)\(.*?(?=^\S|\Z)", code, re.MULTILINE | re.DOTALL)
-    entries = re.findall(r"^void inductor_entry_impl\(.*?^\}", code, re.MULTILINE | re.DOTALL)
+    entries = re.findall(
+        r"^void (?:inductor_entry_impl|AOTInductorModel::run_impl)\(.*?^\}", code, re.MULTILINE | re.DOTALL
+    )
     body = re.sub(r"#.*", "", "\n".join(calls)) + re.sub(r'"[^"\n]*"|//.*', "", "\n".join(entries))
     return "generated" if _GENERATED.search(body) else "library" if _LIBRARY.search(body) else "view"
 

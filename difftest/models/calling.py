@@ -49,6 +49,7 @@ class Item:
 
 @dataclass
 class Seen:
+    calls: int
     tensors: dict[Item, Tensor] = field(default_factory=dict)
     """The outputs, the gradients, and the inputs and state that eager writes to."""
     values: dict[Item, Any] = field(default_factory=dict)
@@ -134,7 +135,7 @@ def make_calls(
     start: Mapping[Item, Tensor],
 ) -> Seen:
     """Each call is made in `running`. Whatever `start` has must stay as it is there, unless it `is_written`."""
-    seen = Seen()
+    seen = Seen(len(calls))
     returned: dict[Item, Tensor] = {}
     for number, arguments in enumerate(calls):
         with running(number), compiled.conditions():

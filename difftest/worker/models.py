@@ -239,14 +239,9 @@ class ModelService:
             self._built = None
             return Checked(replace(raised.outcome, draw=None if raised.outcome.fatal else str(start.which)))
         outcome.graphs, outcome.graph_breaks = graphs
-        outcome.calls, outcome.compile_s = (
-            1 + max(item.call for item in (Item(0, "output", ""), *seen.owners)),
-            built.seconds,
-        )
-        outcome.ran_as, outcome.dense_copies = (
-            "\n".join(f"# {note}" for note in compiled.notes) or None,
-            not compiled.keeps_aliasing,
-        )
+        outcome.calls, outcome.compile_s = seen.calls, built.seconds
+        outcome.ran_as = "\n".join(f"# {note}" for note in compiled.notes) or None
+        outcome.dense_copies = not compiled.keeps_aliasing
         outcome.code = outcome.code or (compiled.code if outcome.verdict in ("imprecise", "mismatch") else "")
         outcome.draw = None if outcome.verdict == "match" else str(start.which)
         return Checked(outcome, audit, compared, seen)

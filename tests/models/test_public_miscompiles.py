@@ -11,7 +11,7 @@ from difftest_backends.aoti import Aoti
 from difftest_backends.inductor import Inductor
 
 STAGES = {
-    "aoti-buffer-reassigned": "lowering",
+    "aoti-buffer-reassigned": "graph-pass",
     "atan2-amin-grad": "codegen",
     "attention-softmax-other-axis": "graph-pass",
     "autocast-island-backward": "aot-autograd",
