@@ -48,6 +48,7 @@ class _Traced:
     compiled: Callable[..., Sequence[Any]]
     paths: set[str]
     is_cached: bool
+    has_code: bool
     calls: int = 0
     parts: list[Lowered] = field(default_factory=list)
     """Those of its forward and backward graphs that have run."""
@@ -82,12 +83,12 @@ def _cache_hits() -> int:
 
 def _conditions() -> Callable[[], Any]:
     """Those of now, for later."""
-    gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    gradients = torch.is_grad_enabled()
     autocasts = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
 
     @contextmanager
     def again() -> Iterator[None]:
-        with torch.inference_mode(inference), torch.set_grad_enabled(gradients), ExitStack() as stack:
+        with torch.set_grad_enabled(gradients), ExitStack() as stack:
             for device, dtype in autocasts.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             yield
@@ -118,7 +119,7 @@ def _staged(module: fx.GraphModule, decomposes: bool, **partitioning: Any) -> Ca
 class Hooks:
     def __init__(self) -> None:
         self._auditor_for: AuditorFor = lambda *_: None
-        self._numbers = itertools.count()
+        self._numbers, self._loads = itertools.count(), 0
         self._lowered: dict[str, Lowered] = {}
         """By the key of its wrapper, for when the cache of graphs gives that again."""
         self._forward: _Call | None = None
@@ -141,17 +142,17 @@ class Hooks:
                 return compile_graph(output, module, inputs)
             kept = fx.GraphModule(module, copy.deepcopy(module.graph))
             paths = {path for node in kept.graph.nodes for path, _ in (node.meta.get("nn_module_stack") or {}).values()}
-            place = Place(
-                output.root_tx.f_code.co_qualname,
-                f"{output.root_tx.f_code.co_filename}:{output.root_tx.f_code.co_firstlineno}",
-            )
-            hits = _cache_hits()
+            code, hits, loads = output.root_tx.f_code, _cache_hits(), self._loads
+            place = Place(code.co_qualname, f"{code.co_filename}:{code.co_firstlineno}")
             compiled = compile_graph(output, module, inputs)
-            traced = _Traced(next(self._numbers), place, kept, compiled, paths, _cache_hits() > hits)
+            traced = _Traced(
+                next(self._numbers), place, kept, compiled, paths, _cache_hits() > hits, self._loads > loads
+            )
             return lambda *arguments: self._call_traced(traced, arguments)
 
         def on_load(key: str, *arguments: Any, **options: Any) -> ModuleType:
             module = load(key, *arguments, **options)
+            self._loads += 1
             if key in self._lowered:
                 self._intercept(self._lowered[key], module)
             return module
@@ -201,6 +202,8 @@ class Hooks:
 
         @contextmanager
         def interpreting() -> Iterator[None]:
+            if traced.has_code and not traced.parts:
+                raise NotImplementedError("Inductor made its code out of sight, as in another process")
             before, self._interprets = self._interprets, True
             try:
                 yield

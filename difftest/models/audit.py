@@ -56,8 +56,10 @@ class Audit:
     def working(self) -> Iterator[None]:
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         with ExitStack() as stack:
-            for context in (self._pause(), _disable_current_modes(), torch.random.fork_rng(devices), torch.no_grad()):
+            for context in (self._pause(), _disable_current_modes(), torch.random.fork_rng(devices)):
                 stack.enter_context(context)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
             for device in ("cpu", *["cuda"] * len(devices)):
                 stack.enter_context(torch.autocast(device, enabled=False))
             # The model's own hooks, such as those of checkpointing, count the tensors that they are given.

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -74,6 +75,8 @@ def leaves(value: Any, path: str = "", depth: int = 0, is_attribute: bool = Fals
         yield from value.items()
     elif isinstance(value, Tensor) or (type(value) in _PLAIN and not is_attribute):
         yield path, value
+    elif isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
+        yield path, torch.from_numpy(numpy.array(value))
     elif depth < _DEEPEST and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             if type(key) in _PLAIN:

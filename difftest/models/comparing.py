@@ -63,7 +63,7 @@ def _problems(
         elif item.is_gradient and got is not wanted:
             kind = "absent gradient"
         elif not isinstance(got, Tensor) and not isinstance(wanted, Tensor):
-            if _is_equal(got, wanted, expected.reads_floats):
+            if _is_equal(got, wanted, expected.recording.leaks):
                 continue
             kind = None
         yield item, kind, f"is {_describe(got)}; in eager it is {_describe(wanted)}"
@@ -98,6 +98,8 @@ def compare(seen: Seen, expected: Expectation, compiled: CompiledModel, patient:
             seen.tensors[item] = torch.tensor(seen.values.pop(item), dtype=expected.seen.tensors[item].dtype)
     if problem := next(_problems(seen, expected, compiled), None):
         return _structural(*problem)
+    if not expected.items and not expected.seen.values:
+        return Compared(Outcome("inconclusive", "it returns nothing that can be compared", constrained=0.0))
     # A backend that has drawn the same random numbers as eager is held to them.
     unknown = frozenset() if seen.generator == expected.seen.generator else recording.random
     positions = [n for n, item in enumerate(expected.items) if item in seen.tensors and n not in unknown]

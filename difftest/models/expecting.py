@@ -1,9 +1,11 @@
 """What a model should do: its inputs for one draw, and a recording of eager's calls on them."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -39,7 +41,6 @@ class Expectation:
     """For each of the recording's outputs. The gradients are last."""
     constants: frozenset[str]
     """The recording's inputs that are the model's state."""
-    reads_floats: bool
 
 
 def as_it_is(model: Model) -> CompiledModel:
@@ -64,6 +65,22 @@ def redraw(inputs: Mapping[Item, Tensor], seed: int, which: Draw) -> None:
         fill(tensor.detach(), values)
 
 
+@contextmanager
+def _noting_exits() -> Iterator[list[torch.dtype]]:
+    """The dtype of each tensor whose values leave torch in a way that calls no operator."""
+    exits: list[torch.dtype] = []
+
+    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            exits.append(tensor.dtype)
+            return method(tensor, *args, **kwargs)
+
+        return read
+
+    with patch.multiple(Tensor, numpy=noting(Tensor.numpy), tolist=noting(Tensor.tolist)):
+        yield exits
+
+
 def expect(
     model: Model, calls: Sequence[Arguments], running: Callable[[int], AbstractContextManager[None]]
 ) -> Expectation:
@@ -75,17 +92,18 @@ def expect(
         old = before.get(item.at_start)
         return old is None or recorder.has_written(tensor) or _view(old) != _view(tensor)
 
-    with torch.compiler.set_stance("force_eager"), recorder:
+    with torch.compiler.set_stance("force_eager"), _noting_exits() as exits, recorder:
         seen = make_calls(eager, calls, model.mode, running, is_written, {})
     for item, value in list(seen.values.items()):
         if isinstance(value, float) and value in recorder.numbers:
             seen.tensors[item] = recorder.numbers[seen.values.pop(item)]
     items = sorted(seen.tensors, key=lambda item: (item.is_gradient, item.call, item.role != "output"))
     recording = recorder.finish([seen.tensors[item] for item in items])
+    recording.leaks = bool(recorder.numbers) or any(map(is_inexact, exits))
     state = {_view(tensor)[0] for item, tensor in before.items() if item.role == "state"}
     inputs = zip(recording.program.inputs, recording.inputs, strict=True)
     constants = frozenset(name for (name, _), tensor in inputs if _view(tensor)[0] in state)
-    return Expectation(seen, recording, items, constants, bool(recorder.numbers))
+    return Expectation(seen, recording, items, constants)
 
 
 def _view(tensor: Tensor) -> tuple[object, ...]:

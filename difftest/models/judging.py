@@ -46,8 +46,8 @@ def is_short(recording: Recording) -> bool:
 
 def in_f64(recording: Recording) -> list[Tensor] | str:
     """The outputs, or why there are none."""
-    if recording.flaw:
-        return recording.flaw
+    if recording.flaw or recording.leaks:
+        return recording.flaw or "some of its arithmetic may be Python's or NumPy's"
     try:
         found = exact(recording)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
@@ -60,7 +60,7 @@ def in_f64(recording: Recording) -> list[Tensor] | str:
 
 def _analysed(recording: Recording, got: Sequence[Tensor], labels: Sequence[str], gradients: int) -> Outcome | None:
     """The oracle's verdict, as for any program. Its subject's position is among all of the outputs."""
-    if recording.flaw or recording.elements * (1 if is_short(recording) else 4) > _AFFORDABLE:
+    if recording.flaw or recording.leaks or recording.elements * (1 if is_short(recording) else 4) > _AFFORDABLE:
         return None
     eager, device = recording.outputs, device_of(recording)
     try:

@@ -45,6 +45,8 @@ class Recording:
     """The outputs that depend on random numbers."""
     flaw: str | None = None
     """Why the program is not all that happened, if it is not."""
+    leaks: bool = False
+    """Whether Python read floats out of its tensors. Any that came back hold eager's rounding as if it were exact."""
 
     @property
     def is_narrow(self) -> bool:

@@ -146,3 +146,8 @@ def test_eager_is_judged_kernel_by_kernel(tmp_path):
     assert check_model(None, BLOCKS).kernels_judged == 30
     wrong = check_model(None, model_file(tmp_path, "return torch.ops.faulty.halve(x.sin())"))
     assert (wrong.verdict, wrong.where["stage"], wrong.where["kernel"]) == ("mismatch", "eager", "faulty.halve.default")
+
+
+def test_a_model_that_returns_nothing_comparable_does_not_pass(tmp_path):
+    outcome = check_model(kernels(tmp_path, "return {1}"), model_file(tmp_path, "return {x.sum().item()}"))
+    assert outcome.verdict == "inconclusive"

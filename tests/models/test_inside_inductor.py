@@ -157,3 +157,14 @@ def test_autocast_buffers_writes_and_later_sizes_pass(inductor, tmp_path):
 
 def test_a_model_with_no_graph_is_not_a_pass(inductor, tmp_path):
     assert check_model(inductor, model_file(tmp_path, "return x")).verdict == "unsupported"
+
+
+def test_arithmetic_in_python_or_numpy_is_no_false_alarm_and_hides_no_gross_fault(inductor, monkeypatch, tmp_path):
+    forward = """
+        centred = x - x.mean()
+        return (centred * centred.sum().item()).sum(1).abs() + 1, x.sin().numpy().sum(0)
+    """
+    path = model_file(tmp_path, forward, "[torch.randn(16, 33)]")
+    assert check_model(inductor, path).verdict == "match"
+    scale_lowering(monkeypatch, aten.sin.default, lambda _: True)
+    assert check_model(inductor, path).where["tensor"] == "output 1"

@@ -14,6 +14,7 @@ from blocks import Model
 
 torch.manual_seed(0)
 model = Model(0.1)
+del model.blocks[2:]
 optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model)
 for step in range(4):
     loss = compiled(torch.randn(24, 32).bfloat16()).float().square().mean()
@@ -21,6 +22,8 @@ for step in range(4):
     optimizer.step()
     optimizer.zero_grad()
     print(sys.argv[1:], loss.item(), torch.rand(()).item())
+with torch.inference_mode():
+    torch.compile(model.blocks[0].act)(torch.randn(4, 8))
 sys.exit(5)
 """
 
@@ -34,20 +37,21 @@ def test_a_script_runs_as_it_would_alone_and_its_first_calls_are_checked(cli, tm
     run = watch(cli, tmp_path, TRAINING, args=["--calls", "x"])
     alone = subprocess.run([sys.executable, tmp_path / "script.py", "--calls", "x"], capture_output=True, text=True)
     assert (run.status, run.stdout) == (5, alone.stdout) and len(run.stdout.splitlines()) == 4
-    (result,) = run.results
+    result, inference = run.results
+    assert (inference["mode"], inference["verdict"], inference["kernels_judged"]) == ("eval", "match", 1)
     assert (result["name"], result["mode"], result["verdict"], result["calls"]) == (
         "Model.forward",
         "train",
         "match",
         2,
     )
-    assert result["kernels_judged"] > 80 and result["kernels_unjudged"] == 0
+    assert result["kernels_judged"] > 25 and result["kernels_unjudged"] == 0
     assert (run.out / "index.html").exists()
 
 
 def test_a_wrong_kernel_is_placed_and_can_be_triaged(cli, tmp_path):
     run = watch(cli, tmp_path, TRAINING, "--setup", TESTS / "setups/wrong_erf.py", "--calls", "1")
-    (result,) = run.results
+    result, _ = run.results
     assert (run.status, result["verdict"], result["where"]["module"]) == (5, "mismatch", "blocks.0.act")
     assert cli("triage", run.out, "--budget", "5s").status == 0
     (finding,) = [json.loads(path.read_text()) for path in run.out.glob("findings/*/finding.json")]
