@@ -122,3 +122,14 @@ def test_a_running_sum_may_go_on_across_slices(bench, monkeypatch):
     assert 0.7 < (sliced.bound / whole.bound).median() < 1.5
     assert case.verdict(running) == "match"
     assert case.verdict(running - case.inputs[0][-1]) == "mismatch"
+
+
+def test_a_running_sum_of_one_sign_may_drift_across_slices_and_one_of_both_signs_may_not(bench, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("difftest.oracle.reference.compute"), "SLICE_ELEMENTS", 2**13)
+    alike = bench("x = T([200000], f32, values=[0.1]); r = aten.sum.default(x); return r")
+    running = torch.tensor(alike.inputs[0].numpy().cumsum()[-1])
+    assert abs(running / 20000 - 1) > 1e-3 and alike.verdict(running) == "imprecise"
+    assert "long running sum" in alike.judge(running).reason
+    mixed = bench("x = T([200000], f32); r = aten.sum.default(x); return r")
+    (total,) = mixed.run().outputs
+    assert "long running sum" not in mixed.judge(total + 0.5).reason and mixed.verdict(total + 10) == "mismatch"

@@ -50,9 +50,11 @@ def test_a_script_runs_as_it_would_alone_and_its_first_calls_are_checked(cli, tm
 
 
 def test_a_wrong_kernel_is_placed_and_can_be_triaged(cli, tmp_path):
-    run = watch(cli, tmp_path, TRAINING, "--setup", TESTS / "setups/wrong_erf.py", "--calls", "1")
-    result, _ = run.results
-    assert (run.status, result["verdict"], result["where"]["module"]) == (5, "mismatch", "blocks.0.act")
+    model = "torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())"
+    script = f"import torch\ntorch.compile({model})(torch.randn(2, 8))"
+    run = watch(cli, tmp_path, script, "--setup", TESTS / "setups/wrong_erf.py")
+    (result,) = run.results
+    assert (run.status, result["verdict"], result["where"]["module"]) == (0, "mismatch", "1")
     assert cli("triage", run.out, "--budget", "5s").status == 0
     (finding,) = [json.loads(path.read_text()) for path in run.out.glob("findings/*/finding.json")]
     assert finding["reproducer"]["confirmed"], finding

@@ -109,6 +109,7 @@ def _in_slices(
     outputs: dict[int, Expected] = {}
     changed: dict[int, Expected] = {}
     peaks: dict[int, Tensor] = {}
+    drifts: dict[int, Tensor] = {}
     used: frozenset[str] = frozenset()
     for start in range(0, length, step):
         width = min(step, length - start)
@@ -127,6 +128,7 @@ def _in_slices(
             if output_dims[n] is None and is_inexact(expected.dtype):
                 so_far = outputs[n].value.abs().nan_to_num_(0.0, 0.0)
                 peaks[n] = torch.maximum(peaks.get(n, so_far), so_far)
+                drifts[n] = drifts.get(n, 0.0) + _drift(expected, arithmetic, cut.terms, width / length)
         for n, expected in found.written.items():
             is_result = len(call.names) == 1 and program.outputs == call.names
             changed[n] = outputs[0] if is_result else _joined(changed.get(n), expected, input_dims[n], start, length)
@@ -134,8 +136,18 @@ def _in_slices(
     for n, peak in peaks.items():
         if (bound := outputs[n].bound) is not None:
             carried = sums.walk(precision(arithmetic, outputs[n].dtype), peak.new_tensor(cut.terms)) * peak
-            outputs[n].bound = torch.hypot(bound, carried)
+            outputs[n].bound = torch.hypot(bound, carried) + drifts[n]
     return Reference(program, list(inputs), list(outputs.values()), changed, found.has_sums, exemptions=used)
+
+
+def _drift(part: Expected, arithmetic: Arithmetic, terms: float, share: float) -> Tensor:
+    """What a slice loses in one running sum of all the terms, as far as its own bound shows that they round one way."""
+    limits, size = precision(arithmetic, part.dtype), part.value.abs().double().nan_to_num_(0.0, 0.0)
+    if not limits.careless or part.bound is None:
+        return torch.zeros_like(size)
+    rate = limits.sum_unit * terms / 2
+    aligned = (part.bound.double() / (size * rate * share)).nan_to_num_(0.0).clamp_(max=1)
+    return size * aligned.square() * min(rate, 1)
 
 
 def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int, length: int) -> Expected:
