@@ -31,7 +31,8 @@ from difftest.program import Program
 from difftest.results.blame import Blame
 
 _PRODUCTS = Trait("mm addmm bmm baddbmm convolution convolution_backward")
-# No tensor counts as smaller than this part of the largest. Moving the inputs by the second shows what is ill-posed.
+# No tensor counts as smaller than this part of the largest, or of 1/64 of an input.
+# Moving the inputs by the second shows what is ill-posed.
 _LEAST, _NUDGE = 2.0**-20, 2.0**-30
 # Where rounded constants explain more than this, the graph does not count as compared.
 _TOO_LOOSE = 2.0**-6
@@ -131,7 +132,7 @@ class GraphCall:
 
     def _differing(self, ours: _Side, wanted: dict[Key, Tensor], theirs: _Side) -> Iterator[tuple[Key, float]]:
         got = theirs.values()
-        least = _LEAST * max(map(scale_of, wanted.values()), default=0.0)
+        least = _LEAST * max([*map(scale_of, wanted.values()), *(scale_of(t) / 64 for t in ours.recording.inputs), 0.0])
 
         @functools.cache
         def moved() -> tuple[dict[Key, Tensor], dict[Key, Tensor]]:

@@ -143,7 +143,8 @@ def _in_slices(
 def _drift(part: Expected, arithmetic: Arithmetic, terms: float, share: float) -> Tensor:
     """What a slice loses in one running sum of all the terms, as far as its own bound shows that they round one way."""
     limits, size = precision(arithmetic, part.dtype), part.value.abs().double().nan_to_num_(0.0, 0.0)
-    if not limits.careless or part.bound is None:
+    # Under a narrow arithmetic the bound is large for other reasons too.
+    if arithmetic is not Arithmetic.CARELESS or part.bound is None:
         return torch.zeros_like(size)
     rate = limits.sum_unit * terms / 2
     aligned = (part.bound.double() / (size * rate * share)).nan_to_num_(0.0).clamp_(max=1)
