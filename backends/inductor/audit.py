@@ -26,7 +26,7 @@ from difftest.backend import Auditor, Blame, Graph, Place, place_of
 from ..common.models import graph_caches
 from .lowered import Lowered, noting
 from .names import module_names
-from .nodes import constants, run_graph
+from .nodes import constants, is_collective, run_graph
 from .walk import Walk
 
 AuditorFor = Callable[[int, Place], Auditor | None]
@@ -204,6 +204,8 @@ class Hooks:
         def interpreting() -> Iterator[None]:
             if traced.has_code and not traced.parts:
                 raise NotImplementedError("Inductor made its code out of sight, as in another process")
+            if any(is_collective(node) for part in traced.parts for node in part.final.nodes):
+                raise NotImplementedError("it talks to other processes")
             before, self._interprets = self._interprets, True
             try:
                 yield

@@ -25,10 +25,15 @@ def is_random(node: fx.Node) -> bool:
     return op in draws or (isinstance(op, OpOverload) and op.overloadpacket in (aten.bernoulli, aten.rand, aten.randn))
 
 
+def is_collective(node: fx.Node) -> bool:
+    """Making one a second time would hang the other ranks."""
+    return isinstance(node.target, OpOverload) and node.target.namespace.lstrip("_").startswith(("c10d", "symm_mem"))
+
+
 def evaluate(node: fx.Node, values: Mapping[fx.Node, Any], copies: bool = False) -> Any:
     """If it `copies`, a call that would write to its first argument writes to a copy."""
     op: Any = node.target
-    if getattr(op, "_inductor_lowering_function", False) or (isinstance(op, OpOverload) and op.namespace in _APART):
+    if getattr(op, "_inductor_lowering_function", False) or is_collective(node):
         raise NotImplementedError(f"eager cannot stand in for {getattr(op, '__name__', op)}")
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if op is aten.as_strided.default:
@@ -40,10 +45,6 @@ def evaluate(node: fx.Node, values: Mapping[fx.Node, Any], copies: bool = False)
             raise NotImplementedError(f"{op} writes to an argument")
         args = (values[node.all_input_nodes[0]].clone(), *args[1:])
     return _STAND_INS.get(op, op)(*args, **kwargs)
-
-
-# Running a collective a second time would hang the other ranks.
-_APART = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "symm_mem")
 
 
 def constant(module: torch.nn.Module, node: fx.Node) -> Any:

@@ -118,7 +118,7 @@ class GraphCall:
         """The traced graph's forward pass, and its inputs. Those that need a gradient still do."""
         recorder = Recorder()
         try:
-            with recorder, self.graph.conditions(), torch.no_grad():
+            with self.graph.comparing(), recorder, self.graph.conditions(), torch.no_grad():
                 outputs = [y for y in self.graph.traced(*self.inputs) if isinstance(y, Tensor)]
             recording = recorder.finish(outputs)
         finally:

@@ -31,7 +31,7 @@ _QUICK, _AFFORDABLE, _SHORT = 2**21, 2**27, 200
 _ROUNDING, _GROSS = {False: 2**-10, True: 2**-6}, {False: 1 / 32, True: 1 / 4}
 _TIMES_EAGER = 16
 # A tensor this far below the largest of the others is zero but for rounding.
-CANCELLED = 2.0**-30
+_CANCELLED = 2.0**-30
 # So is one under this part of its inputs, where the oracle finds nothing but rounding to make it loose.
 _LEFT_OVER = 2.0**-6
 
@@ -115,8 +115,9 @@ class Judgement:
     def outcome(
         self, thorough: bool = False, patient: bool = True, known: tuple[float, Outcome] | None = None
     ) -> Outcome:
-        """If it is `thorough`, the oracle sees a small program even where it agrees with eager.
+        """A `thorough` one is of a whole model, which the oracle sees, if it is small, even where it agrees with eager.
 
+        Unless it is `patient`, the oracle sees a large program only if that seems grossly wrong.
         `known` is a `left_error` that the oracle found imprecise. Up to twice that, it is not asked again.
         """
         recording, got, eager = self._recording, self._got, self._recording.outputs
@@ -136,16 +137,13 @@ class Judgement:
             if known is not None and error <= 2 * known[0] < _ROUNDING[recording.is_narrow]:
                 return known[1]
             self.left_error = error
-        found = self._by_oracle() if (patient or is_small) and not isinstance(wide, str) else None
-        if (
-            is_short(recording)
-            and found
-            and found.verdict == "inconclusive"
-            and _only_rounds(found)
-            and all(self._has_cancelled(wide, n) for n in self._left)
-        ):
-            return found.imprecision or Outcome("match", constrained=1.0)
-        return found or self._if_gross(wide)
+        gross = self._if_gross(wide)
+        asks = not isinstance(wide, str) and (patient or is_small or gross.verdict == "mismatch")
+        found = self._by_oracle() if asks else None
+        if found is None or thorough or found.verdict != "inconclusive" or not _only_rounds(found):
+            return found or gross
+        has_cancelled = all(self._has_cancelled(wide, n) for n in self._left)
+        return (found.imprecision or Outcome("match", constrained=1.0)) if has_cancelled else found
 
     def _has_cancelled(self, wide: list[Tensor] | str, n: int) -> bool:
         """Whether a result is only what rounding left of its terms, as the gradient of a bias before a norm is."""
@@ -161,7 +159,7 @@ class Judgement:
         if found is not None or is_small or not is_inexact(dtype):
             return found
         largest, own = max(map(scale_of, wide)), scale_of(wide[n])
-        if own < CANCELLED * largest:
+        if own < _CANCELLED * largest and own <= _LEFT_OVER * scale_of(eager):
             return distance(got, wide[n], dtype, least=largest)
         if other is None or not relative_error(eager, wide[n]) <= _ROUNDING[self._recording.is_narrow]:
             return None
@@ -175,9 +173,13 @@ class Judgement:
         for n in self._left if can_tell else ():
             got, eager = self._got[n], recording.outputs[n]
             wanted = eager if isinstance(wide, str) else wide[n]
-            if is_inexact(got.dtype) and all_finite(eager) and scale_of(wanted) > CANCELLED * scale_of(eager):
+            if is_inexact(got.dtype) and all_finite(eager) and scale_of(wanted) > _CANCELLED * scale_of(eager):
                 error = relative_error(got, wanted)
-                if error > max(_GROSS[recording.is_narrow], _TIMES_EAGER * relative_error(eager, wanted)):
+                # One flipped ReLU can move a gradient by several percent.
+                if error > max(
+                    _GROSS[recording.is_narrow or n >= self._first_gradient],
+                    _TIMES_EAGER * relative_error(eager, wanted),
+                ):
                     size = "has a NaN or an infinity" if error == math.inf else f"is off by {error:.1%} of its norm"
                     reason = f"{self._labels[n]} {size}, against {'eager' if wanted is eager else 'f64'}"
                     return Outcome("mismatch", reason, subject=Subject(role="output", position=n))

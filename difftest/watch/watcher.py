@@ -124,7 +124,7 @@ class Watcher:
         if audit.fault and outcome.verdict != "mismatch":
             outcome = InternalFault(audit.fault).outcome
         if outcome.verdict == "mismatch" and compared and not record.file:
-            with audit.working(), suppress(NotCompared, OSError):
+            with audit.working(), suppress(NotCompared, NotImplementedError, OSError):
                 record.file = self._save(compared[-1], self._folder / f"{record.id}.py", audit.device)
         audit.fill(outcome)
         outcome.calls, outcome.graphs, outcome.device = audit.calls, 1, audit.device
