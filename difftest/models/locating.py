@@ -82,13 +82,23 @@ class _Bag:
         )
 
 
+def _depths(recording: Recording) -> dict[str, int]:
+    """The longest path to each value. The backward pass starts beyond the whole forward one."""
+    calls = recording.program.calls
+    depths: dict[str, int] = {}
+    for call, place in zip(calls, recording.places, strict=True):
+        operands = [depths.setdefault(name, len(calls) * place.backward) for name in call.uses]
+        depths |= dict.fromkeys(call.names, 1 + max(operands, default=0))
+    return depths
+
+
 def first_lost(
     recording: Recording, ours: Mapping[int, list[Print]], theirs: Iterable[Print], tolerance: float, output: int
 ) -> int | None:
     """The call that starts the trouble in that output.
 
     A value that the other run lacks may only have been fused away, and then one that follows from it is there again.
-    Of the calls that are lost for good, it is the one with the latest operand that was still right.
+    Of the calls that are lost for good, it is the one with the deepest operand that was still right.
     """
     calls, bag = recording.program.calls, _Bag(theirs, tolerance)
     makers = {name: index for index, call in enumerate(calls) for name in call.names}
@@ -103,14 +113,16 @@ def first_lost(
     for index in reversed(range(len(calls))):
         if index in sound:
             sound.update(p for p in parents[index] if recording.places[p].backward == recording.places[index].backward)
-    latest: dict[int, int] = {}
+    depths, given = _depths(recording), dict(recording.program.inputs)
+    deepest: dict[int, int] = {}
     lost: set[int] = set()
     roots: list[tuple[int, int]] = []
     for index in sorted(wanted - {-1}):
-        latest[index] = index if index in right else max((latest[parent] for parent in parents[index]), default=-1)
+        known = [*(deepest[parent] for parent in parents[index]), *(depths[n] for n in calls[index].uses if n in given)]
+        deepest[index] = depths[calls[index].names[0]] if index in right else max(known, default=0)
         if index not in sound and any(parent in lost for parent in parents[index]):
             lost.add(index)
         elif index not in sound and not is_view[index] and ours.get(index):
             lost.add(index)
-            roots.append((latest[index], -index))
+            roots.append((deepest[index], -index))
     return -max(roots)[1] if roots else None
