@@ -37,7 +37,7 @@ def _joined(compared: Compared, audit: Audit) -> Outcome:
         outcome = replace(inside, max_abs=outside.max_abs, max_rel=outside.max_rel, max_ulp=outside.max_ulp)
         outcome.constrained, outcome.worst = outside.constrained, None
         if outside.verdict in ("mismatch", "imprecise"):
-            outcome = _with_item(outcome, compared)
+            outcome = _with_item(replace(outcome, subject=outside.subject), compared)
             outcome.reason = f"{outcome.reason}; in the end, {outside.reason}"
     if (where := outcome.where) is not None:
         outcome.call = where["call"] if where["call"] != 1 else None
