@@ -39,7 +39,7 @@ class Audit:
         self.runs_traced = False
         self.call = 0
         """The call that is being made, from 0."""
-        self.judged = self.unjudged = self.graphs = 0
+        self.judged = self.unjudged = 0
         self.not_compared: list[str] = []
         self.fault: str | None = None
         self.kernel: WrongKernel | None = None
@@ -163,7 +163,6 @@ class Audit:
                 raise
             self.not_compared.append(summary(error))
         else:
-            self.graphs += 1
             if found is not None:
                 self.graph, self._graph_call = found, number
 
