@@ -11,7 +11,6 @@ from pathlib import Path
 import jinja2
 
 from difftest.ci.status import bad_models
-from difftest.errors import UsageError
 from difftest.report import payload, tables, wording
 from difftest.report.problems import problems
 from difftest.report.speedups import speedups_by_model, worst_results
@@ -56,11 +55,11 @@ def _digest(script: bytes) -> str:
 
 
 @functools.cache
-def _plotly() -> tuple[str, str]:
-    """plotly.js, packed, and its digest. Importing the package would take longer than all the rest."""
+def _plotly() -> tuple[str, str] | None:
+    """plotly.js, packed, and its digest, if it is installed. Importing it would take longer than all the rest."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
-        raise UsageError("the report needs plotly: install it with `pip install plotly`, then run `difftest report`")
+        return None
     script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
     return payload.packed(script), _digest(script)
 
@@ -76,9 +75,12 @@ def write_report(run: StoredRun, folder: Path) -> Path:
     found = problems(run, read_findings(folder))
     sources = (importlib.resources.files(_PAGE).joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     script = '"use strict";\n' + "\n".join(sources)
-    plotly, plotly_digest = _plotly()
-    data = {"index": payload.index(run, worst, found), "findings": payload.findings(found, folder), "plotly": plotly}
+    data = {"index": payload.index(run, worst, found), "findings": payload.findings(found, folder)}
     data |= {f"parcel-{number}": parcel for number, parcel in enumerate(payload.parcels(run, found))}
+    digests = [_digest(script.encode())]
+    if plotly := _plotly():
+        data["plotly"], plotly_digest = plotly
+        digests.append(plotly_digest)
     page = _template("report.html.j2").generate(
         run=run,
         identity=run.identity,
@@ -98,7 +100,7 @@ def write_report(run: StoredRun, folder: Path) -> Path:
         cached=sum(result.cached for result in run.results),
         data=data,
         script=script,
-        digests=f"{_digest(script.encode())} {plotly_digest}",
+        digests=" ".join(digests),
     )
     replace_file(folder / REPORT_FILE, page)
     return folder / REPORT_FILE

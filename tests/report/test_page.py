@@ -101,6 +101,19 @@ def test_an_operators_page_charts_each_backend(visit, run):
     assert page.evaluate("getComputedStyle(document.documentElement).backgroundColor") == "rgb(255, 255, 255)" != dark
 
 
+def test_without_plotly_only_the_charts_are_missing(visit, run, tmp_path):
+    hidden = "import sys; sys.modules['plotly'] = None; from difftest.cli import main; main()"
+    subprocess.run([sys.executable, "-c", hidden, "report", run.out, "--out", tmp_path], check=True)
+    page = visit()
+    assert page.locator("#no-charts").count() == 0
+    page.goto((tmp_path / "index.html").as_uri())
+    expect(page.locator("#no-charts")).to_contain_text("pip install plotly")
+    page.click("#matrix >> text=neg")
+    expect(page.locator("#view >> text=No chart")).to_have_count(2)
+    page.locator("#cases tr", has_text="f32[4,16]").locator("a").click()
+    expect(page.locator(".evidence tbody td").first).to_have_text("[3, 15]")
+
+
 def test_filters_work_by_keyboard_and_stay_in_the_link(visit):
     page = visit()
     page.keyboard.press("/")

@@ -15,6 +15,7 @@ function colour(name) {
 }
 
 function chart(title, kind, traces, { x, y, ...layout }, onPoint) {
+  if (!document.getElementById("data-plotly")) return h("div", {}, h("h3", {}, title), h("p.faint", {}, "No chart: plotly was not installed."));
   const node = h(`div.chart${kind}`, { role: "img", "aria-label": title });
   const loading = once("plotly", async () => document.head.append(h("script", {}, await unpack("plotly").text())));
   loading.then(async () => {
