@@ -30,11 +30,13 @@ from difftest.backend.protocol import (
     Executable,
     Failed,
     HasFeatures,
+    OutOfBounds,
     Target,
     Unavailable,
     Unsupported,
 )
 from difftest.backend.search import turning_point
+from difftest.backend.simulation import SimulatedRun, Simulates
 from difftest.backend.triage import Blames, Lab, Reproduces, Script
 from difftest.digests import content_digest
 from difftest.program import Mode, Program
@@ -61,11 +63,14 @@ __all__ = [
     "Mode",
     "Model",
     "ModelLab",
+    "OutOfBounds",
     "Place",
     "Program",
     "Reproduces",
     "Result",
     "Script",
+    "SimulatedRun",
+    "Simulates",
     "Stage",
     "Step",
     "Target",

@@ -7,9 +7,9 @@ import shutil
 import tempfile
 import traceback
 
-from difftest.backend.protocol import Declined, Failed, Unsupported
+from difftest.backend.protocol import Declined, Failed, OutOfBounds, Unsupported
 from difftest.results.outcomes import Outcome
-from difftest.results.verdicts import Phase
+from difftest.results.verdicts import OUT_OF_BOUNDS, Phase
 
 # After one of these, every later CUDA call in the process fails too.
 _STICKY = re.compile(
@@ -96,6 +96,8 @@ def outcome_of(error: BaseException, phase: Phase) -> Outcome:
         return Outcome(
             "skipped" if isinstance(error, Declined) else "unsupported", message, fatal=True, transient=transient
         )
+    if isinstance(error, OutOfBounds):
+        return Outcome("mismatch", message, OUT_OF_BOUNDS, phase=phase)
     raised = _unwrapped(error.__cause__ or error if isinstance(error, Failed) else error)
     return Outcome(
         "error",

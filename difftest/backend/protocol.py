@@ -27,6 +27,10 @@ class Failed(Exception):
     """The backend failed, in a way that the adapter noticed or put in its own words. The verdict is `error`."""
 
 
+class OutOfBounds(Failed):
+    """The adapter saw generated code leave its buffers. The verdict is `mismatch`."""
+
+
 @dataclass(frozen=True)
 class Target:
     """How a backend was asked for: `NAME+VARIANT:ARGUMENT`, with its `--option NAME.KEY=VALUE` settings."""
@@ -99,4 +103,5 @@ class HasFeatures(Protocol):
     features: frozenset[Feature]
     """`train`: it runs a backward pass. `own derivatives`: with formulas that are not torch's.
     `calls`: one `Executable` takes all of a program's calls. `dynamic`: give it further calls, at other sizes.
+    `simulated`: it pretends to be another device, and is never timed.
     """

@@ -26,6 +26,8 @@ class Script:
     """What goes beside the script for the reader, by file name. The script needs none of it."""
     eager: str | None = None
     """An expression for a function like `run` that uses eager, whose result the script then prints too."""
+    device: str | None = None
+    """Where the inputs go, if not to the run's device: that which was simulated."""
 
 
 class Lab(Protocol):

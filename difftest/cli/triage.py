@@ -111,6 +111,8 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
 def _state(finding: Finding) -> str:
     if not finding.reproduced:
         return "not reproduced"
+    if finding.reproducer.get("needs_card"):
+        return "not yet confirmed on a card"
     return (
         "confirmed" if finding.reproducer["confirmed"] else "none" if "problem" in finding.reproducer else "unconfirmed"
     )

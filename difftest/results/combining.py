@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from difftest.results.outcomes import Outcome
-from difftest.results.verdicts import INTERNAL, JUDGED, PASSED, VERDICTS
+from difftest.results.verdicts import INTERNAL, JUDGED, PASSED, STAND_IN, VERDICTS
 from difftest.settings import EAGER
 
 
@@ -37,6 +37,11 @@ def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
     )
 
 
+def _is_blunt(outcome: Outcome) -> bool:
+    """Whether it is inconclusive though no difference was seen."""
+    return outcome.verdict == "inconclusive" and outcome.kind != STAND_IN
+
+
 def _as_passed(outcome: Outcome) -> Outcome:
     if (own := outcome.imprecision) is None:
         return replace(outcome, verdict="match", reason=None, subject=None, draw=None, call=None)
@@ -47,7 +52,7 @@ def _as_passed(outcome: Outcome) -> Outcome:
 def combined(outcomes: Sequence[Outcome]) -> Outcome:
     """The worst of a profile's draws, with a reason that names the draw. A pass outweighs an inconclusive one."""
     has_passed = any(outcome.verdict in PASSED for outcome in outcomes)
-    worst = worst_of([_as_passed(o) if has_passed and o.verdict == "inconclusive" else o for o in outcomes])
+    worst = worst_of([_as_passed(o) if has_passed and _is_blunt(o) else o for o in outcomes])
     worst.constrained = _largest([o.constrained for o in outcomes]) if worst.verdict in JUDGED else None
     worst.draw = None if worst.draw == "ordinary" else worst.draw
     if worst.draw:

@@ -160,6 +160,8 @@ class Result(_Slotted):
     graphs: int | None = None
     graph_breaks: int | None = None
     layers: list[Layer] | None = None
+    simulated: bool = False
+    candidate: int | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

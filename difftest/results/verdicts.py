@@ -1,6 +1,6 @@
 """The closed sets of words that results are made of. Each is stored as it is spelt here."""
 
-from typing import Final, Literal, TypeAlias
+from typing import Final, Literal, TypeAlias, get_args
 
 Verdict: TypeAlias = Literal[
     "match", "skipped", "unsupported", "imprecise", "inconclusive", "error", "timeout", "crash", "mismatch"
@@ -31,16 +31,11 @@ Phase: TypeAlias = Literal["starting", "being prepared", "compiling", "running",
 BACKEND_PHASES: tuple[Phase, ...] = ("compiling", "running", "being timed")
 
 # What is wrong with a result, apart from its values.
-Structure: TypeAlias = Literal["shape", "dtype", "strides", "aliasing", "mutation", "distribution", "absent gradient"]
-STRUCTURAL: tuple[Structure, ...] = (
-    "shape",
-    "dtype",
-    "strides",
-    "aliasing",
-    "mutation",
-    "distribution",
-    "absent gradient",
-)
+Structure: TypeAlias = Literal[
+    "shape", "dtype", "strides", "aliasing", "mutation", "distribution", "absent gradient", "out of bounds"
+]
+STRUCTURAL: tuple[Structure, ...] = get_args(Structure)
+OUT_OF_BOUNDS: Final = "out of bounds"
 # What its wrong values look like.
 Pattern: TypeAlias = Literal[
     "NaN lost",
@@ -58,8 +53,9 @@ Explanation: TypeAlias = Literal[
     "flushed subnormals", "a less accurate algorithm", "narrow accumulator or intermediates", "rounded to bf16"
 ]
 # Why difftest lost a result.
-Loss: TypeAlias = Literal["fault of difftest", "lost nodes", "bad model"]
+Loss: TypeAlias = Literal["fault of difftest", "lost nodes", "bad model", "stand-in"]
 INTERNAL: Final = "fault of difftest"
 LOST_NODES: Final = "lost nodes"
 BAD_MODEL: Final = "bad model"
+STAND_IN: Final = "stand-in"
 Kind: TypeAlias = Structure | Pattern | Explanation | Loss

@@ -33,6 +33,8 @@ class Lane(Crew):
     witness: Witness | None = None
     floors: dict[str, Times] = field(default_factory=dict)
     """Each backend's timing of a trivial op. Only eager's side, if it cannot run that op."""
+    simulated: Collection[str] = ()
+    """The backends that only pretend to be a device. They are never timed."""
     model: str | None = None
     """The file that its workers have last run."""
 
@@ -44,7 +46,7 @@ class Lane(Crew):
             worker.stop()
         self.model = path
         for label in self.workers if self.settings.timing and path is None else ():
-            if any((case, label, profile) not in done for profile in self.settings.values):
+            if label not in self.simulated and any((case, label, each) not in done for each in self.settings.values):
                 self._find_floor(label)
         _CaseRun(self, case, program, done, sink).run()
         with self.quiet.working():
@@ -78,7 +80,7 @@ class _CaseRun:
         self._lane, self._case, self._program, self._done, self._sink = lane, case, program, done, sink
         self._draws = ModelDraws(lane, program) if isinstance(program, ModelFile) else Draws(lane, program)
         self._ended = self._draws.ended
-        self._speed: dict[str, Times | None] = {}
+        self._speed: dict[str, Times | None] = dict.fromkeys(lane.simulated)
         self._plan = Plan()
         self._doubtful: set[str] = set()
         self._retried: set[str] = set()
@@ -184,6 +186,7 @@ class _CaseRun:
         result.case, result.backend, result.values, result.mode = self._case, label, profile, self._program.mode
         result.device, result.dtype = lane.device, lane.settings.dtype
         result.seed, result.threads = lane.settings.seed, lane.settings.threads
+        result.simulated = label in lane.simulated
         result.ran_as = result.ran_as or plan.ran_as
         result.scaled, result.elements, result.budget = plan.scaled, plan.elements, plan.budget
         if result.verdict in JUDGED:

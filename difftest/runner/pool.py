@@ -259,9 +259,9 @@ class Pool:
             ]
             crew = (workers, site.quiet, draw_file, dynamic)
             device = self.hellos[EAGER].device
-            self._lanes.append(
-                Lane(*crew, settings=self.settings, device=device, memory=site.memory, witness=self.witness)
-            )
+            lane = Lane(*crew, settings=self.settings, device=device, memory=site.memory, witness=self.witness)
+            lane.simulated = [name for name, hello in self.hellos.items() if "simulated" in hello.features]
+            self._lanes.append(lane)
         return self._lanes[number]
 
     def run(

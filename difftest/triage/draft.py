@@ -10,7 +10,7 @@ from typing import Any
 from difftest import __version__
 from difftest.results import Result
 from difftest.text import printable
-from difftest.triage.findings import SCRIPT, Finding
+from difftest.triage.findings import NEEDS_CARD, SCRIPT, Finding
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,9 @@ def draft(
         f"A draft by difftest {__version__}. Check it, and search for duplicates, before you file it at {form.where}."
     ]
     notes += [form.todo] * bool(form.todo) + [f"Attach {', '.join(files)}."] * bool(files)
-    if script is not None and not reproducer.get("confirmed"):
+    if reproducer.get("needs_card"):
+        notes.append(f"Run {SCRIPT} on a card first.")
+    elif script is not None and not reproducer.get("confirmed"):
         notes.append(f"{SCRIPT} did not show the bug when it was run: find out why first.")
     parts = [f"<!-- {' '.join(notes)} -->", f"# {form.tag}{_text(finding.title)}", f"### {form.description}"]
     parts.append(f"With {_text(finding.backend)}: {_text(finding.reason)}." + " It is flaky." * finding.flaky)
@@ -133,7 +135,7 @@ def draft(
         parts += [f"There is no script: {_text(reproducer['problem'])}. The calls:", _fenced(program[:_LONGEST_SCRIPT])]
     else:
         parts.append(_fenced(script, "python") if len(script) <= _LONGEST_SCRIPT else f"See the attached `{SCRIPT}`.")
-        parts += [f"### {form.logs}", _fenced(reproducer["output"])]
+        parts += [NEEDS_CARD] if reproducer.get("needs_card") else [f"### {form.logs}", _fenced(reproducer["output"])]
     if finding.experiments:
         rows = [[e.name, _ANSWERS[e.fails] + f" ({e.result[:200]})" * (e.fails is None)] for e in finding.experiments]
         parts += ["### Ablation", _table(["Experiment", "Result"], rows)]

@@ -27,6 +27,9 @@ class Reduction(TypedDict, total=False):
     fault: str | None
 
 
+NEEDS_CARD = "Found in a simulation of Inductor's GPU code, and not yet confirmed on a card."
+
+
 class Confirmation(TypedDict, total=False):
     """The status and output of running the reproducer, or the problem that left none."""
 
@@ -34,6 +37,8 @@ class Confirmation(TypedDict, total=False):
     status: int | None
     output: str
     problem: str
+    needs_card: bool
+    """It is CUDA code for a simulated finding, and no card has run it."""
 
 
 @dataclass

@@ -19,11 +19,12 @@ from difftest.results.blame import Blame
 from difftest.results.hello import Hello
 from difftest.results.outcomes import Outcome
 from difftest.results.symptoms import VALUES, Symptom
+from difftest.results.verdicts import OUT_OF_BOUNDS
 from difftest.settings import EAGER
 from difftest.store.export import replace_file
 from difftest.triage import reproducer
 from difftest.triage.draft import draft
-from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, Finding, Reduction, folder_of
+from difftest.triage.findings import DRAFT, NEEDS_CARD, PROGRAM, SCRIPT, Finding, Reduction, folder_of
 from difftest.triage.grouping import Cause, Failure
 from difftest.triage.model_probe import ModelProbe
 from difftest.triage.passes import reduce
@@ -39,6 +40,7 @@ _SORTS = {
     VALUES: "gives wrong values",
     "mutation": "changes an input",
     "aliasing": "gets aliasing wrong",
+    OUT_OF_BOUNDS: "leaves its buffers",
     "strides": "gives wrong strides",
     "absent gradient": "gets wrong which gradients there are",
 }
@@ -164,7 +166,7 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
         id=f"{stem}-{digest}",
         backend=result.backend,
         verdict=symptom.verdict,
-        title=f"{result.backend} {does} for {what} on {result.device.upper()}",
+        title=f"{result.backend} {does} for {what} on {'a simulated GPU' if result.simulated else result.device.upper()}",
         reason=found.outcome.reason or "",
         blame=found.blame,
         ops=[call.op for call in program.calls],
@@ -202,6 +204,9 @@ def write_up(run: Path, found: Study, finding: Finding, probe: Probe, nursery: N
         replace_file(folder / SCRIPT, [script])
         limit, tries = probe.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
         finding.reproducer = reproducer.confirm(folder / SCRIPT, found.outcome.verdict, nursery, limit, tries)
+        if found.failure.result.simulated and finding.reproducer["status"] == reproducer.CANNOT_RUN:
+            finding.reproducer["needs_card"], script = True, f"# {NEEDS_CARD}\n{script}"
+            replace_file(folder / SCRIPT, [script])
     eager = Probe(probe.lane, EAGER).run(found.specimen) if found.specimen and found.outcome.worst else None
     machine = {"Device": hello.device, "Hardware": hello.hardware, **hello.settings}
     replace_file(folder / DRAFT, [draft(finding, program, script, list(files), found.outcome, eager, machine)])
@@ -217,12 +222,14 @@ def _script(found: Study, finding: Finding, probe: Probe) -> tuple[str | None, d
         return text, generated
     part = probe.script(found.blame) if found.specimen else "the failure did not happen again"
     evidence = None
-    if not isinstance(part, str) and found.outcome.verdict == "mismatch":
+    if not isinstance(part, str) and found.outcome.verdict == "mismatch" and found.outcome.kind != OUT_OF_BOUNDS:
         evidence = probe.evidence(_TRIES)
         part = part if evidence else "the failure did not happen again"
     if isinstance(part, str):
         finding.reproducer = {"confirmed": False, "problem": part}
         return None, generated
     timeout, part = probe.lane.settings.timeout, reproducer.with_setup(part, probe.lane.workers[probe.label].spec.setup)
-    text = reproducer.source(finding.title, probe.calls(), probe.device, part, found.outcome, evidence, timeout)
+    text = reproducer.source(
+        finding.title, probe.calls(), part.device or probe.device, part, found.outcome, evidence, timeout
+    )
     return text, {Path(name).name: content for name, content in part.files.items()} or generated

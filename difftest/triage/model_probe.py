@@ -14,6 +14,7 @@ from difftest.program.operators import operator_name
 from difftest.results.blame import Blame
 from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, skipped
 from difftest.results.symptoms import Symptom
+from difftest.results.verdicts import OUT_OF_BOUNDS
 from difftest.runner.model_draws import ModelDraws
 from difftest.sources.model_files import source_text
 from difftest.triage import reproducer
@@ -90,7 +91,7 @@ class ModelProbe:
     def script(self, title: str, blame: Blame) -> tuple[str | None, str]:
         """The reproducer's text, or None and why."""
         lane, label = self._lane, self._probe.label
-        if self.outcome.verdict == "mismatch" and self._evidence is None:
+        if self.outcome.verdict == "mismatch" and self.outcome.kind != OUT_OF_BOUNDS and self._evidence is None:
             return None, "no part of the model fails alone, and rounding hides the fault in the whole model's results"
         try:
             part = lane.call(label, WriteModelScript(lane.draw_file, blame, self._parts))
@@ -99,6 +100,6 @@ class ModelProbe:
         if isinstance(part, str):
             return None, part
         part, stored = reproducer.with_setup(part, lane.workers[label].spec.setup), self._failure.result
-        result = replace(self.outcome, seed=stored.seed, device=stored.device)
+        result = replace(self.outcome, seed=stored.seed, device=part.device or stored.device)
         text, timeout = source_text(Path(self.file.path)), lane.settings.timeout
         return model_source(title, self.file, text, load(self._parts), part, result, self._evidence, timeout), ""

@@ -20,17 +20,19 @@ from difftest.oracle.judge.evidence import Evidence, Subject
 from difftest.processes.nursery import Nursery
 from difftest.program import Program
 from difftest.results import Result, Verdict
+from difftest.results.verdicts import OUT_OF_BOUNDS
 from difftest.sources.notation import spec_of
 from difftest.triage.findings import Confirmation
 from difftest.triage.literals import Writer, wrapped
 
-_CANNOT_RUN = """\
+_ON_ERROR = """\
 def cannot_run(*error):
     sys.__excepthook__(*error)
     sys.exit(2)
 
 
 sys.excepthook = cannot_run"""
+CANNOT_RUN = 2
 _LONGEST_OUTPUT = 4000
 
 
@@ -89,7 +91,9 @@ def source(
 
 
 def failure_check(result: Result, timeout: float) -> str:
-    """For an error, a crash or a hang of `run(make_inputs())`."""
+    """For an error, a crash, a hang or a stray access of `run(make_inputs())`."""
+    if result.kind == OUT_OF_BOUNDS:
+        return _STAYS_IN_BOUNDS
     if result.verdict == "error":
         return _raises(result.message or "")
     return _SURVIVES if result.verdict == "crash" else _ends_within(timeout)
@@ -107,7 +111,7 @@ def assembled(title: str, imports: Sequence[str], parts: Sequence[str]) -> str:
     return (
         f"{head}\n"
         + "\n".join(first)
-        + f"\n\n\n{_CANNOT_RUN}\n\n{rest}\n\n\n{body}\n".replace("\n\n\naten =", "\n\naten =")
+        + f"\n\n\n{_ON_ERROR}\n\n{rest}\n\n\n{body}\n".replace("\n\n\naten =", "\n\naten =")
     )
 
 
@@ -212,6 +216,16 @@ for _ in range(20):  # damage to the heap may take a while to show
 print("actual:   it lives")"""
 
 
+_STAYS_IN_BOUNDS = """\
+# A stray access seldom faults, so the script runs itself again under NVIDIA's checker.
+if os.getenv("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1":
+    print("expected: no invalid access", flush=True)
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    os.execvp("compute-sanitizer", ["compute-sanitizer", "--error-exitcode=1", sys.executable, __file__])
+run(make_inputs())
+torch.cuda.synchronize()"""
+
+
 def _ends_within(timeout: float) -> str:
     return f"""\
 print("expected: an answer within {timeout:g} s", flush=True)
@@ -240,7 +254,7 @@ def confirm(path: Path, verdict: Verdict, nursery: Nursery, timeout: float, trie
             output, errors = process.communicate(timeout=timeout)
         status = process.returncode
         nursery.end(process)
-        died = status is not None and status not in (0, 2, -signal.SIGTERM) and b"it lives" not in output
+        died = status is not None and status not in (0, CANNOT_RUN, -signal.SIGTERM) and b"it lives" not in output
         is_there = died if verdict == "crash" else status == 1
         # Libraries' warnings would bury the values.
         output += b"" if is_there and verdict in ("mismatch", "error") else errors

@@ -158,6 +158,8 @@ class FindEvidence(Request[Evidence | None]):
             service.release()  # as in a script, the calls must find the compiler as new
         compilation = service.compilation(service.prepared(self.program))
         drawn: ReferenceDraw = load(self.path)
+        if service.simulator:  # it is left running the candidate that fails
+            list(service.outcomes(compilation, drawn.calls))
         for call in drawn.calls:
             seen = compilation.observe(call.number, call.tensors)
         return evidence(

@@ -31,6 +31,7 @@ from difftest.results.verdicts import FAULTLESS, PASSED, Phase
 from difftest.worker import timing
 from difftest.worker.harness import BackendRaised, Harness
 from difftest.worker.plan import Plan
+from difftest.worker.simulated import simulated, simulator_of
 from difftest.worker.tensor_files import load, save
 
 # Its state and inputs are held this many times over, some of them in f64.
@@ -195,6 +196,21 @@ class ModelService:
         return replace(expected, recording=expected.recording.to(self.harness.device))
 
     def check(self, file: ModelFile, path: Path) -> Checked:
+        """On a simulated device, the file's own inputs go through every candidate, and other draws through the first."""
+        if (simulator := simulator_of(self.backend)) is None:
+            return self._check(file, path)
+        kept: list[Checked] = []
+
+        def attempt() -> Outcome:
+            checked = self._check(file, path)
+            if not kept or kept[0].outcome.verdict in FAULTLESS:
+                kept[:] = [checked]
+            return checked.outcome
+
+        outcome = simulated(simulator, attempt, tries_all=start_of(path).which.profile == "normal")
+        return replace(kept[0], outcome=outcome)
+
+    def _check(self, file: ModelFile, path: Path) -> Checked:
         """The last draw's compilation serves this one too, but a failure there may come from the model's own memory."""
         start, stale, uses = start_of(path), None, 0
         if self._built is not None and self._built.file == file:

@@ -1,5 +1,6 @@
 """What a worker does for one backend: compile a case, run it on each draw, judge it and time it."""
 
+import functools
 import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -31,6 +32,7 @@ from difftest.worker.compilation import Compilation
 from difftest.worker.harness import BackendRaised, Harness
 from difftest.worker.models import ModelService
 from difftest.worker.reference_draw import ReferenceCall, ReferenceDraw
+from difftest.worker.simulated import simulated, simulator_of
 from difftest.worker.tensor_files import load
 
 
@@ -38,6 +40,7 @@ class Service:
     def __init__(self, backend: Backend, harness: Harness) -> None:
         self.backend, self.harness, self.settings = backend, harness, harness.settings
         self.features: frozenset[Feature] = backend.features if isinstance(backend, HasFeatures) else frozenset()
+        self.simulator = simulator_of(backend)
         self._text: str | None = None
         self._compilation: Compilation | None = None
         self.models = ModelService(backend, harness)
@@ -98,6 +101,8 @@ class Service:
         with self.harness.own_work():
             eager = None if call.eager is seen else call.eager
             outcome = judge(self.comparable(seen, call), call.reference, eager, keeps_layout, call.eager_ulp)
+        if self.simulator and keeps_layout and outcome.kind == "strides":  # eager's may differ on that device
+            return self.judged(seen, call, keeps_layout=False)
         outcome.exemptions = sorted(call.reference.exemptions) or None
         return outcome
 
@@ -110,13 +115,17 @@ class Service:
         """Make and judge the calls in order, up to the first that fails."""
         for call in calls:
             if call.number < compilation.program.times_called:
-                try:
-                    outcome = self.judged(compilation.observe(call.number, call.tensors), call, keeps_layout)
-                except BackendRaised as raised:
-                    outcome = raised.outcome
+                attempt = functools.partial(self._attempt, compilation, call, keeps_layout)
+                outcome = simulated(self.simulator, attempt) if self.simulator else attempt()
                 yield call, outcome
                 if outcome.verdict not in PASSED:
                     return
+
+    def _attempt(self, compilation: Compilation, call: ReferenceCall, keeps_layout: bool | None) -> Outcome:
+        try:
+            return self.judged(compilation.observe(call.number, call.tensors), call, keeps_layout)
+        except BackendRaised as raised:
+            return raised.outcome
 
     def check(self, program: Program, path: Path) -> Outcome:
         prepared = self.prepared(program)

@@ -4,7 +4,8 @@ function findingPanel(finding, problem, number, each) {
   const { blame, reproducer, files, reduction } = finding;
   const answers = new Map([[true, "fails"], [false, "right"], [null, "does not decide"]]);
   const experiments = finding.experiments.map(({ name, fails, result }) => [name, h(fails ? "span.alarm" : "span", { title: result }, answers.get(fails))]);
-  const state = reproducer.confirmed ? "Triage ran it, and it shows the bug:" : "Triage ran it, and it did not show the bug:";
+  const state = reproducer.needs_card ? "It is CUDA code for a simulated finding, and is not yet confirmed on a card:"
+    : reproducer.confirmed ? "Triage ran it, and it shows the bug:" : "Triage ran it, and it did not show the bug:";
   const script = files["repro.py"]
     ? [listing("Reproducer", files["repro.py"], { file: "repro.py", id: `repro-${finding.id}` }), h("p", {}, state), h("pre", { tabindex: 0 }, reproducer.output)]
     : [h("h3", {}, "Reproducer"), h("p", {}, reproducer.problem ? `There is none: ${reproducer.problem}.` : "confirmed" in reproducer ? `It is too long to show. See findings/${finding.id}/repro.py.` : "There is none.")];
