@@ -41,6 +41,7 @@ class Trials(Protocol):
 class ProgramTrials:
     lab: Lab
     device: str
+    fetch: Callable[[Any, Sequence[Tensor]], Sequence[Tensor]] | None = None
     uses_caches: ClassVar[bool] = False
 
     @property
@@ -56,7 +57,7 @@ class ProgramTrials:
                 with under():  # a failed guard would compile again
                     return compiled(tensors)
 
-            return Executable(run)
+            return Executable(run, fetch=self.fetch) if self.fetch else Executable(run)
 
         return self.lab.fails(name, build)
 

@@ -1,10 +1,13 @@
 """torch.compile with Inductor: C++ kernels on the CPU, Triton kernels on CUDA."""
 
+import functools
 import importlib.util
+import operator
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,8 +21,10 @@ from difftest.backend import (
     Lab,
     Model,
     ModelLab,
+    OutOfBounds,
     Program,
     Script,
+    SimulatedRun,
     Target,
     Unavailable,
 )
@@ -33,8 +38,12 @@ from .audit import AuditorFor, Hooks
 from .blame import Inquiry
 from .build import Build
 
+if TYPE_CHECKING:
+    from .gpu_sim import Simulation
+
 _FELL_BACK = "a kernel was built with Inductor's own command, because difftest's quick build failed"
 _VARIANT_OPTIONS = {"freezing": {"freezing": True}, "cpp-wrapper": {"cpp_wrapper": True}}
+_NEED_A_CARD = ("cpp_wrapper", "freezing", "max_autotune", "max_autotune_gemm", "triton.cudagraphs")
 _GENERATED = re.compile(r"\b(cpp_\w+\(|triton_\w+\.run\(|call_triton_\w+\(|launchKernel\()")
 # The C++ wrapper calls a device's kernels through shims, and any other operator through the dispatcher or Python.
 _LIBRARY = re.compile(
@@ -53,17 +62,31 @@ def classify(code: str) -> Literal["generated", "library", "view"]:
     return "generated" if _GENERATED.search(body) else "library" if _LIBRARY.search(body) else "view"
 
 
+def _simulation(target: Target) -> "Simulation":
+    if target.device != "cpu":
+        raise Unavailable("it runs on the CPU: give --device cpu, or use inductor for the card itself")
+    if others := target.variants - {"gpu-sim", "dynamic"}:
+        raise Unavailable(f"{min(others)} needs a real card, so it cannot be simulated")
+    from .gpu_sim import SIMULATION
+
+    return SIMULATION
+
+
 class Inductor:
     keeps_layout = True
     has_sparse = False
-    variants = frozenset({"dynamic", "max-autotune", "stock", *_VARIANT_OPTIONS})
+    variants = frozenset({"dynamic", "gpu-sim", "max-autotune", "stock", *_VARIANT_OPTIONS})
 
     def __init__(self, target: Target) -> None:
         if target.argument is not None:
             raise Unavailable("inductor takes no argument")
         if target.device == "cuda" and importlib.util.find_spec("triton") is None:
             raise Unavailable("Inductor needs Triton on CUDA: install the triton release that your torch asks for")
-        self._target, self.features, self._hooks = target, features(target), Hooks()
+        self._simulation = _simulation(target) if "gpu-sim" in target.variants else None
+        self._target, self._hooks = target, Hooks(self._simulation and self._simulation.active)
+        self.features = features(target) | {"simulated"} if self._simulation else features(target)
+        self._candidate: int | None = None
+        """That of the failure which was last blamed."""
         self._build = Build(quick=False)
         if target.is_guest:
             return
@@ -83,58 +106,85 @@ class Inductor:
         with config.patch({key.replace("-", "_"): value for key, value in self._options.items()}):
             # The short cuts replace the kernels' precompiled header, which the C++ wrapper does not use.
             applies = config.cpp_cache_precompile_headers and not config.cpp_wrapper
+            needs_card = [name for name in _NEED_A_CARD if self._simulation and operator.attrgetter(name)(config)]
+        if needs_card:
+            raise Unavailable(f"the option {needs_card[0]} needs a real card, so it cannot be simulated")
         self._build = Build(quick=applies and "stock" not in target.variants)
         self._surveyed: tuple[Program, str] | None = None
 
     def versions(self) -> Mapping[str, str]:
-        triton = {"triton": importlib.import_module("triton").__version__} if self._target.device == "cuda" else {}
+        uses_triton = self._target.device == "cuda" or self._simulation
+        triton = {"triton": importlib.import_module("triton").__version__} if uses_triton else {}
         return torch_versions() | triton | {"C++ build": self._build.name}
 
+    def simulate(self, run: SimulatedRun) -> None:
+        assert self._simulation is not None
+        self._simulation.run = run
+
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
-        dynamic, build = dynamism(self._target, program), self._build
-        notes: list[str] = []
+        dynamic, build, simulation = dynamism(self._target, program), self._build, self._simulation
+        notes = [simulation.note] if simulation else []
 
         def run(arguments: Sequence[Any]) -> Any:
-            build.use()  # a later call may compile again
-            result = compiled(arguments)
-            if build.sources and build.fell_back():
-                notes[:] = [_FELL_BACK]
+            with self._building():  # a later call may compile again
+                result = compiled(arguments)
+            if build.sources and build.fell_back() and _FELL_BACK not in notes:
+                notes.append(_FELL_BACK)
             return result
+
+        def first_run() -> None:
+            with suppress(OutOfBounds):  # each call will say so again
+                run(inputs)
 
         build.sources.clear()
         with compiling(program, self._target.device, dynamic=dynamic, options=self._options) as compiled:
-            _, sources = run_and_get_code(run, inputs)
-        code = "\n".join(sources)
-        return Executable(run, code=code, executed_as=classify(code), notes=notes)
+            code = "\n".join(run_and_get_code(first_run)[1])
+        executable = Executable(run, code=code, executed_as=classify(code), notes=notes)
+        return replace(executable, fetch=simulation.fetcher(program)) if simulation else executable
 
     def blame(self, lab: Lab) -> Blame:
-        self._build.use()
-        device = self._target.device
-        inquiry = Inquiry(ProgramTrials(lab, device), dynamism(self._target, lab.program), self._options)
-        blame = blame_eager(lab, device) or inquiry.blame()
-        # Writing the code may kill the process, which only a lab survives.
-        self._surveyed = lab.program, inquiry.survey().code
+        device, simulation, self._candidate = self._target.device, self._simulation, lab.result.candidate
+        trials = ProgramTrials(lab, device, simulation and simulation.fetcher(lab.program))
+        inquiry = Inquiry(trials, dynamism(self._target, lab.program), self._options)
+        # The CPU's eager says nothing of a card's.
+        blame = None if simulation else blame_eager(lab, device)
+        with self._building():
+            blame = blame or inquiry.blame()
+            # Writing the code may kill the process, which only a lab survives.
+            self._surveyed = lab.program, inquiry.survey().code
         return blame
 
     def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
         code = self._surveyed[1] if self._surveyed and self._surveyed[0] == program else ""
-        return compiled_script(program, self._target, self._options, files={"output_code.py": code} if code else {})
+        files = {"output_code.py": code} if code else {}
+        return self._script(functools.partial(compiled_script, program, options=self._options, files=files))
+
+    def _script(self, write: Callable[..., Script]) -> Script:
+        """That of a simulated finding is for a real card."""
+        if self._simulation is None:
+            return write(self._target)
+        script = write(replace(self._target, device="cuda"), setup=self._simulation.setup(self._candidate))
+        return replace(script, device="cuda")
 
     def compile_model(self, model: Model) -> CompiledModel:
         self._hooks.forget()
-        return compiled_model(model, self._building, dynamic=model_dynamism(self._target), options=self._options)
+        compiled = compiled_model(model, self._building, dynamic=model_dynamism(self._target), options=self._options)
+        return replace(compiled, notes=[self._simulation.note]) if self._simulation else compiled
 
     def _building(self) -> AbstractContextManager[None]:
         self._build.use()
-        return nullcontext()
+        return self._simulation.active() if self._simulation else nullcontext()
 
     def auditing(self, auditor_for: AuditorFor) -> AbstractContextManager[None]:
         return self._hooks.auditing(auditor_for)
 
     def blame_model(self, lab: ModelLab) -> Blame:
-        self._build.use()
-        return Inquiry(ModelTrials(lab), model_dynamism(self._target), self._options).blame()
+        self._candidate = lab.result.candidate
+        if self._simulation:
+            self.simulate(SimulatedRun(self._candidate or 0))
+        with self._building():
+            return Inquiry(ModelTrials(lab), model_dynamism(self._target), self._options).blame()
 
     def model_script(self, blame: Blame) -> Script:
-        is_dynamo = blame.stage == "dynamo" and not self._options
-        return model_script(self._target, self._options, '"eager"' if is_dynamo else None)
+        backend = '"eager"' if blame.stage == "dynamo" and not self._options else None
+        return self._script(functools.partial(model_script, options=self._options, backend=backend))

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from difftest.backend import Auditor, Blame, Graph, Place, place_of
 
-from ..common.models import graph_caches
+from ..common.models import Conditions, graph_caches
 from .lowered import Lowered, noting
 from .names import module_names
 from .nodes import constants, is_collective, run_graph
@@ -117,7 +117,8 @@ def _staged(module: fx.GraphModule, decomposes: bool, **partitioning: Any) -> Ca
 
 
 class Hooks:
-    def __init__(self) -> None:
+    def __init__(self, simulating: Conditions | None = None) -> None:
+        self._simulating = simulating
         self._auditor_for: AuditorFor = lambda *_: None
         self._numbers, self._loads = itertools.count(), 0
         self._lowered: dict[str, Lowered] = {}
@@ -208,7 +209,8 @@ class Hooks:
                 raise NotImplementedError("it talks to other processes")
             before, self._interprets = self._interprets, True
             try:
-                yield
+                with self._simulating() if self._simulating else nullcontext():
+                    yield
             finally:
                 self._interprets = before
 
@@ -231,7 +233,8 @@ class Hooks:
                 (_DECOMPOSITION, _staged(module, True, compiler="inductor")),
             ],
             # The stages are made for this call's inputs, so they say nothing of a graph that was made for others.
-            passes=_PASS if traced.calls == 1 and not traced.is_cached else None,
+            # Nor are they made for a pretended card.
+            passes=_PASS if traced.calls == 1 and not traced.is_cached and not self._simulating else None,
             place=lambda: Place() if follower.node is None else call.place(follower.node),
             final_place=final_place,
             conditions=conditions,

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch._inductor import config
 
-from difftest.backend import Blame, Stage, turning_point
+from difftest.backend import Blame, OutOfBounds, Stage, turning_point
 
 from ..common.blame import DYNAMO, Trials, fails_in_dynamo, only_with
 from ..common.models import graph_caches
-from .interpreter import OutOfBounds, interpreting
+from .interpreter import interpreting
 from .switches import Part, Survey, survey, switched
 
 # Each leaves the lowered loops as they are.
@@ -26,7 +26,9 @@ _CODEGEN_SWITCHES: dict[str, dict[str, Any]] = {
     "index propagation off": {"constant_and_index_propagation": False},
     "one thread": {"cpp.threads": 1},
     "buffer reuse off": {"inplace_buffers": False, "allow_buffer_reuse": False},
+    "mix-order reductions off": {"triton.mix_order_reduction": False},
     "persistent reductions off": {"triton.persistent_reductions": False},
+    "split reductions off": {"split_reductions": False},
 }
 _PASSES = ("pass", "pattern")
 

@@ -20,6 +20,10 @@ from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import OpsWrapper, V
 
+from difftest.backend import OutOfBounds
+
+from .nodes import real
+
 _MOST_ITERATIONS = 2**24
 
 _AS_IN_TORCH = """abs add bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil
@@ -65,10 +69,6 @@ _INDEXING: dict[str, Callable[..., Tensor]] = {
     "ModularIndexing": lambda x, divisor, modulus: x // divisor % modulus,
     "Identity": lambda x: x,
 }
-
-
-class OutOfBounds(Exception):
-    """The lowered loops address memory outside a buffer."""
 
 
 def _computed_in(dtype: torch.dtype) -> torch.dtype:
@@ -125,7 +125,7 @@ class Memory:
                 flat = flattened(self.view(layout.view))
             else:
                 size, stride = self.integers(layout.size), self.integers(layout.stride)
-                flat = flattened(torch.empty_strided(size, stride, dtype=layout.dtype, device=layout.device))
+                flat = flattened(torch.empty_strided(size, stride, dtype=layout.dtype, device=real(layout.device)))
                 flat.fill_(math.nan if flat.is_floating_point() else 113)  # what is never written must show
             self._flat[name] = flat
         return self._flat[name]
@@ -171,7 +171,7 @@ class _Loop:
     def _addresses(self, name: str, index: Any) -> tuple[Tensor, Tensor]:
         where, mask = torch.broadcast_tensors(_evaluate(index, self._symbols), self._mask)
         if (mask & ((where < 0) | (where >= len(self._memory[name])))).any():
-            raise OutOfBounds(name)
+            raise OutOfBounds(f"the lowered loops go outside {name}")
         return where * mask, mask
 
     def constant(self, value: Any, dtype: torch.dtype) -> Tensor:

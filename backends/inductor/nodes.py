@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._inductor import inductor_prims
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _STAND_INS: dict[Any, Any] = {
@@ -17,6 +18,11 @@ _STAND_INS: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
 }
+
+
+def real(value: Any) -> Any:
+    """With the CPU for each device that it names, unless there is a card. The card was then only pretended."""
+    return value if torch.cuda.is_available() else tree_map_only(torch.device, lambda _: torch.device("cpu"), value)
 
 
 def is_random(node: fx.Node) -> bool:
@@ -35,10 +41,10 @@ def evaluate(node: fx.Node, values: Mapping[fx.Node, Any], copies: bool = False)
     op: Any = node.target
     if getattr(op, "_inductor_lowering_function", False) or is_collective(node):
         raise NotImplementedError(f"eager cannot stand in for {getattr(op, '__name__', op)}")
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = real(fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
     if op is aten.as_strided.default:
-        traced, real = node.all_input_nodes[0].meta["val"], values[node.all_input_nodes[0]]
-        if (str(traced.stride()), str(traced.storage_offset())) != (str(real.stride()), str(real.storage_offset())):
+        traced, given = node.all_input_nodes[0].meta["val"], values[node.all_input_nodes[0]]
+        if (str(traced.stride()), str(traced.storage_offset())) != (str(given.stride()), str(given.storage_offset())):
             raise NotImplementedError("as_strided is given another layout than it was traced with")
     if copies and isinstance(op, OpOverload) and op._schema.is_mutable:
         if op is not aten.copy_.default:

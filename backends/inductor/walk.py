@@ -9,11 +9,11 @@ from torch import Tensor, fx
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from difftest.backend import Auditor, Blame, Place, Result, Step, WrongKernel
+from difftest.backend import Auditor, Blame, OutOfBounds, Place, Result, Step, WrongKernel
 
-from .interpreter import Memory, OutOfBounds, PartialMemory, flattened, loops_of
+from .interpreter import Memory, PartialMemory, flattened, loops_of
 from .lowered import Lowered, Stored, base_of
-from .nodes import constant, evaluate, is_random
+from .nodes import constant, evaluate, is_random, real
 
 _JUDGED = ("match", "imprecise", "mismatch")
 
@@ -212,9 +212,9 @@ class Walk:
             if isinstance(box, ir.IRNode) and isinstance(traced, Tensor):
                 try:
                     with V.set_graph_handler(self._lowered.graph):
-                        value = loops_of(memory, box).to(traced.device, traced.dtype)
+                        value = loops_of(memory, box).to(real(traced.device), traced.dtype)
                 except OutOfBounds as error:
-                    yield node, Result("", "", "", "mismatch", f"the value {node.name} is read from outside {error}")
+                    yield node, Result("", "", "", "mismatch", f"for the value {node.name}, {error}")
                 except (NotImplementedError, RuntimeError, TypeError, KeyError):
                     continue
                 else:

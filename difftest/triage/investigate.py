@@ -162,11 +162,12 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
     what = names[0] if len(names) == 1 else f"{', '.join(names[:-1][-3:])} then {names[-1]}"
     digest = hashlib.sha256(repr((found.failure.case.id, found.failure.kind[:3])).encode()).hexdigest()[:6]
     stem = re.sub(r"[^a-z0-9]+", "-", f"{result.backend.partition(':')[0]} {names[-1]}".lower()).strip("-")
+    device = "a simulated GPU" if result.simulated else result.device.upper()
     return Finding(
         id=f"{stem}-{digest}",
         backend=result.backend,
         verdict=symptom.verdict,
-        title=f"{result.backend} {does} for {what} on {'a simulated GPU' if result.simulated else result.device.upper()}",
+        title=f"{result.backend} {does} for {what} on {device}",
         reason=found.outcome.reason or "",
         blame=found.blame,
         ops=[call.op for call in program.calls],

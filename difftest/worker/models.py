@@ -196,7 +196,7 @@ class ModelService:
         return replace(expected, recording=expected.recording.to(self.harness.device))
 
     def check(self, file: ModelFile, path: Path) -> Checked:
-        """On a simulated device, the file's own inputs go through every candidate, and other draws through the first."""
+        """On a simulated device, only the file's own inputs go through every candidate."""
         if (simulator := simulator_of(self.backend)) is None:
             return self._check(file, path)
         kept: list[Checked] = []

@@ -6,7 +6,8 @@ from torch._inductor import lowering
 from torch._inductor.ir import Pointwise
 from torch.nn import functional
 
-from difftest_backends.inductor.interpreter import OutOfBounds, interpreting
+from difftest.backend import OutOfBounds
+from difftest_backends.inductor.interpreter import interpreting
 from difftest_backends.inductor.switches import switched
 
 

@@ -1,0 +1,64 @@
+"""Inductor's code for a pretended H100, run on the CPU in Triton's interpreter. docs/gpu.md says what it can see."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from difftest.backend import Program, SimulatedRun, to_graph
+
+from .card import CPU, CUDA, pretending
+from .graphs import relocating
+from .kernel import CHOOSING, Kernel
+from .library import Library, as_from_cpu, forms_on
+from .wrapper import hosting
+
+_NEEDS_A_CARD = """\
+if not torch.cuda.is_available():
+    print("this needs a CUDA card")
+    sys.exit(2)"""
+
+
+class Simulation:
+    note = "simulated: Inductor's code for an H100, in Triton's interpreter"
+
+    def __init__(self) -> None:
+        self.run = SimulatedRun()
+        self._is_active = False
+
+    def _library(self) -> Library:
+        return Library(lambda: setattr(self.run, "uses_eager", True))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """What torch.compile compiles and runs in this block is for the card. Blocks may be nested."""
+        if self._is_active:
+            yield
+            return
+        kernel_of, self._is_active = functools.partial(Kernel, current=lambda: self.run), True
+        try:
+            with pretending(), relocating(self._library), hosting(kernel_of, self._library):
+                yield
+        finally:
+            self._is_active = False
+
+    def fetcher(self, program: Program) -> Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]:
+        """An `Executable`'s `fetch`, since a few of eager's results have other dtypes or shapes on CUDA."""
+        count = len(program.inputs) + len(program.numbers)
+        known: dict[str, list[list[Any]]] = {}
+
+        def fetch(outputs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+            if (key := str([getattr(each, "shape", each) for each in inputs])) not in known:
+                with self.active():
+                    known[key] = [forms_on(on, to_graph(program, on), *inputs[:count]) or [] for on in (CUDA, CPU)]
+            return as_from_cpu(outputs, *known[key])
+
+        return fetch
+
+    def setup(self, candidate: int | None) -> list[str]:
+        """The lines that a reproducer starts with."""
+        return [_NEEDS_A_CARD, *([] if candidate is None else [CHOOSING.format(candidate)])]
+
+
+# Inductor keeps the wrappers that it has loaded, with their kernels, for the whole process.
+SIMULATION = Simulation()

@@ -1,0 +1,100 @@
+"""What makes torch believe in an H100, far enough to compile for one. No real card is ever touched."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.utils._triton
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import config, scheduler
+from torch._inductor.codecache import CppCodeCache
+from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime import triton_helpers
+from torch.overrides import TorchFunctionMode
+
+from ..nodes import real
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+H100 = SimpleNamespace(
+    name="NVIDIA H100 80GB HBM3",
+    major=9,
+    minor=0,
+    gcnArchName="",
+    multi_processor_count=132,
+    regs_per_multiprocessor=2**16,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    total_memory=80 * 2**30,
+    L2_cache_size=50 * 2**20,
+    shared_memory_per_block=48 * 2**10,
+    shared_memory_per_block_optin=227 * 2**10,
+    shared_memory_per_multiprocessor=228 * 2**10,
+)
+_GUARD = """
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>)
+"""
+
+
+@functools.cache
+def _allow_fake_tensors() -> None:
+    """Even a fake CUDA tensor needs a device guard, which a CPU build lacks, and which wants a card in a CUDA build."""
+    if torch.version.cuda is None:
+        with config.patch({"cpp.simdlen": 1, "cpp_cache_precompile_headers": False}):
+            CppCodeCache.load_async(_GUARD, extra_flags=["-Wl,--no-as-needed", "-lc10"])()
+    else:
+        torch._C._ensureCUDADeviceGuardSet()
+
+
+class _MakesOnCpu(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*real(args), **real(kwargs or {}))
+
+
+def _making_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _MakesOnCpu():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _always(answer: Any) -> Any:
+    return staticmethod(lambda *_, **__: answer)
+
+
+@contextmanager
+def pretending() -> Iterator[None]:
+    _allow_fake_tensors()
+    capability = H100.major, H100.minor
+    replaced: list[tuple[Any, str, Any]] = [
+        (torch.cuda, "is_available", _always(False)),
+        (torch.cuda, "_lazy_init", _always(None)),
+        (torch.cuda, "current_device", _always(0)),
+        (torch.cuda, "get_device_properties", _always(H100)),
+        (torch.cuda, "get_device_capability", _always(capability)),
+        (torch.cuda, "is_bf16_supported", _always(True)),
+        (CudaInterface, "current_device", _always(0)),
+        (CudaInterface, "get_device_properties", _always(H100)),
+        (CudaInterface, "is_bf16_supported", _always(True)),
+        (CudaInterface.Worker, "get_device_properties", _always(H100)),
+        (CudaInterface.Worker, "current_device", _always(0)),
+        (scheduler, "has_triton", _always(True)),
+        (triton_helpers, "set_driver_to_gpu", _always(None)),
+        (torch.utils._triton, "triton_hash_with_backend", _always("simulated")),
+        # These make real tensors while Inductor compiles.
+        (UniformValueConstantFolder, "run", _making_on_cpu(UniformValueConstantFolder.run)),
+        (GraphLowering, "constant_name", lambda _, name, device: name),
+    ]
+    with ExitStack() as stack:
+        for owner, name, value in replaced:
+            stack.enter_context(patch.object(owner, name, value))
+        # It pads a matrix product if timing that on the card shows a gain.
+        stack.enter_context(config.patch(shape_padding=False))
+        yield

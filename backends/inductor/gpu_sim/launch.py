@@ -1,0 +1,116 @@
+"""One launch of a kernel in Triton's interpreter, on CPU tensors. Triton's compiler stays usable between launches."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from difftest.backend import Declined, Failed, SimulatedRun, summary
+
+from . import combining
+from .arithmetic import rounded
+from .lockstep import Diverged, Lockstep
+from .memory import Memory
+
+# As many programs run at once as have this many elements in their blocks.
+_ELEMENTS = 2**16
+
+
+@functools.cache
+def _interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
+    rewritten: Callable[..., Any] = interpreter.FunctionRewriter(function).rewrite_ast()
+    return rewritten
+
+
+def _uniform(scalar: tl.tensor) -> Any:
+    """For a branch or a loop, which Python takes for all the programs together."""
+    data = scalar.handle.data
+    if data[0].size > 1:
+        raise NotImplementedError("a block is used as a condition")
+    if (data != data.flat[0]).any():
+        raise Diverged
+    return data.flat[0]
+
+
+@functools.cache
+def _replacements() -> list[tuple[Any, str, Any]]:
+    """Those that Triton's interpreter makes in the language for each launch, and then ours."""
+    scope = interpreter._LangPatchScope()
+    for function in (tl.standard.sum.fn, tl.random.rand.fn, _uniform):
+        scope._changes += interpreter._patch_lang(function)._changes
+    found = {(id(owner), name): (owner, name, getattr(owner, name)) for owner, name, _ in scope._changes}
+    scope.restore()
+    semantic = interpreter.interpreter_semantic
+    externs = [(name, extern) for name, extern in inspect.getmembers(cuda_libdevice, tl.core.is_builtin)]
+    return [
+        *found.values(),
+        *((libdevice, name, functools.partial(extern, _semantic=semantic)) for name, extern in externs),
+        *((lang, name, getattr(combining, name)) for lang in (tl, tl.core) for name in ("reduce", "associative_scan")),
+        (tl.tensor, "__bool__", lambda scalar: bool(_uniform(scalar))),
+        (tl.tensor, "__index__", lambda scalar: int(_uniform(scalar))),
+        (tl.tensor, "T", property(tl.trans)),
+        (JITFunction, "__call__", lambda jit, *args, **kwargs: _interpreted(jit.fn)(*args, **kwargs)),
+    ]
+
+
+@contextmanager
+def _interpreting(builder: Lockstep) -> Iterator[None]:
+    replacements, scope = _replacements(), interpreter._LangPatchScope()
+    try:
+        for replacement in (*replacements, (interpreter.interpreter_semantic, "builder", builder)):
+            scope.set_attr(*replacement)
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        scope.restore()
+
+
+def _argument(memory: Memory, name: str, kind: str, value: Any) -> Any:
+    """A scalar has the width that the kernel's signature gives it."""
+    if kind == "constexpr":
+        return value
+    dtype = tl.str_to_ty(kind, None)
+    if isinstance(value, Tensor):
+        return combining.tensor_of(np.array([memory.pointer(name, value)], np.uint64), dtype)
+    return tl.tensor(rounded(np.array([value]), dtype), dtype)
+
+
+def launch(
+    name: str,
+    kernel: JITFunction,
+    values: Mapping[str, tuple[str, Any]],
+    grid: Sequence[int],
+    block: int,
+    run: SimulatedRun,
+) -> None:
+    """`values` has each argument with its type. `block` is the number of elements that one program works on."""
+    memory, count = Memory(name), math.prod(grid)
+    builder = Lockstep(run, memory, grid)
+    arguments = {key: _argument(memory, key, *value) for key, value in values.items()}
+
+    def run_all(together: int) -> None:
+        for first in range(0, count, together):
+            builder.programs = np.arange(first, min(first + together, count))
+            kernel(**arguments)
+
+    try:
+        with _interpreting(builder):
+            try:
+                run_all(max(1, _ELEMENTS // block))
+            except Diverged:
+                memory.undo()
+                run_all(1)
+    except (Declined, Failed, MemoryError):
+        raise
+    except Exception as error:  # the kernel has been compiled, so it is the interpreter that falls short
+        raise Declined(f"Triton's interpreter cannot run {name}: {summary(error)}") from error

@@ -1,0 +1,52 @@
+"""The memory of one launch. A pointer tells which argument it came from, so it cannot stray into a neighbour unseen."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from difftest.backend import OutOfBounds
+
+# Each argument has an address space of this size, and its storage starts in the middle.
+_SPACE = 2**48
+
+
+@dataclass
+class _Allocation:
+    name: str
+    data: np.ndarray
+
+
+class Memory:
+    def __init__(self, kernel: str) -> None:
+        self._kernel = kernel
+        self._allocations: list[_Allocation] = []
+        self._before: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def pointer(self, name: str, tensor: Tensor) -> int:
+        data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        self._allocations.append(_Allocation(name, data))
+        return len(self._allocations) * _SPACE - _SPACE // 2 + tensor.storage_offset() * tensor.itemsize
+
+    def locate(self, pointers: np.ndarray, dtype: np.dtype, writes: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The elements of the allocation, and the index of each pointer among them."""
+        addresses = pointers.astype(np.int64)
+        number = min(max(int(addresses.flat[0]) // _SPACE, 0), len(self._allocations) - 1)
+        allocation, size = self._allocations[number], dtype.itemsize
+        indices = (addresses - (number * _SPACE + _SPACE // 2)) >> (size.bit_length() - 1)
+        elements = allocation.data[: len(allocation.data) // size * size].view(dtype)
+        low, high = int(indices.min()), int(indices.max())
+        if low < 0 or high >= len(elements):
+            raise OutOfBounds(
+                f"the kernel {self._kernel} {'stores to' if writes else 'loads'} element {low if low < 0 else high:,} "
+                f"of {allocation.name}, whose memory has {len(elements):,}"
+            )
+        if writes and (address := allocation.data.ctypes.data) not in self._before:
+            self._before[address] = allocation.data, allocation.data.copy()
+        return elements, indices
+
+    def undo(self) -> None:
+        """Take back every store."""
+        for data, before in self._before.values():
+            data[:] = before
