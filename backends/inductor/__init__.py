@@ -98,6 +98,7 @@ class Inductor:
         self._options: dict[str, Any] = tuned | ({"freezing": True} if config.freezing else {})
         for variant in sorted(target.variants):
             self._options |= _VARIANT_OPTIONS.get(variant, {})
+        self._options |= self._simulation.options if self._simulation else {}
         self._options |= parse_options(target.options)
         try:
             torch.compile(abs, options=self._options)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from torch._inductor import config
+
 from difftest.backend import Program, SimulatedRun, to_graph
 
 from .card import CPU, CUDA, pretending
@@ -13,6 +15,8 @@ from .kernel import CHOOSING, Kernel
 from .library import Library, as_from_cpu, forms_on
 from .wrapper import hosting
 
+# Real sizes get this code by default. Cases that are scaled down for the CPU would never reach it.
+_AT_ANY_SIZE = ("triton.mix_order_reduction_non_strict_mode",)
 _NEEDS_A_CARD = """\
 if not torch.cuda.is_available():
     print("this needs a CUDA card")
@@ -24,6 +28,7 @@ class Simulation:
 
     def __init__(self) -> None:
         self.run = SimulatedRun()
+        self.options = {name: True for name in _AT_ANY_SIZE if name in config.get_config_copy()}
         self._is_active = False
 
     def _library(self) -> Library:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ from .memory import Memory
 
 # As many programs run at once as have this many elements in their blocks.
 _ELEMENTS = 2**16
+_FRONT_END = ("triton.language.core", "triton.language.semantic")
 
 
 @functools.cache
@@ -42,6 +44,11 @@ def _uniform(scalar: tl.tensor) -> Any:
     return data.flat[0]
 
 
+def _truth(value: tl.tensor) -> bool:
+    """Triton's own code only asks whether an optional argument was given."""
+    return sys._getframe(1).f_globals["__name__"] in _FRONT_END or bool(_uniform(value))
+
+
 @functools.cache
 def _replacements() -> list[tuple[Any, str, Any]]:
     """Those that Triton's interpreter makes in the language for each launch, and then ours."""
@@ -56,7 +63,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         *found.values(),
         *((libdevice, name, functools.partial(extern, _semantic=semantic)) for name, extern in externs),
         *((lang, name, getattr(combining, name)) for lang in (tl, tl.core) for name in ("reduce", "associative_scan")),
-        (tl.tensor, "__bool__", lambda scalar: bool(_uniform(scalar))),
+        (tl.tensor, "__bool__", _truth),
         (tl.tensor, "__index__", lambda scalar: int(_uniform(scalar))),
         (tl.tensor, "T", property(tl.trans)),
         (JITFunction, "__call__", lambda jit, *args, **kwargs: _interpreted(jit.fn)(*args, **kwargs)),

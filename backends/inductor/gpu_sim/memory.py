@@ -1,15 +1,21 @@
 """The memory of one launch. A pointer tells which argument it came from, so it cannot stray into a neighbour unseen."""
 
+import ctypes
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from difftest.backend import OutOfBounds
 
 # Each argument has an address space of this size, and its storage starts in the middle.
 _SPACE = 2**48
+
+
+def bytes_of(tensor: Tensor) -> np.ndarray:
+    """Those of its whole storage. `Tensor.numpy` would forbid the storage to be resized from then on."""
+    storage = tensor.untyped_storage()
+    return np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
 
 
 @dataclass
@@ -25,8 +31,7 @@ class Memory:
         self._before: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def pointer(self, name: str, tensor: Tensor) -> int:
-        data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
-        self._allocations.append(_Allocation(name, data))
+        self._allocations.append(_Allocation(name, bytes_of(tensor)))
         return len(self._allocations) * _SPACE - _SPACE // 2 + tensor.storage_offset() * tensor.itemsize
 
     def locate(self, pointers: np.ndarray, dtype: np.dtype, writes: bool) -> tuple[np.ndarray, np.ndarray]:

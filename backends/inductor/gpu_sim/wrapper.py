@@ -14,6 +14,7 @@ from torch._inductor.select_algorithm import extern_kernels
 
 from .kernel import Kernel
 from .library import Library
+from .memory import bytes_of
 
 _CUDA = SimpleNamespace(_DeviceGuard=lambda _: nullcontext(), set_device=lambda _: None, synchronize=lambda: None)
 
@@ -39,7 +40,7 @@ class _InLibrary:
 def _allocate(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Its bits are all set, which is NaN, so that reading what nothing wrote shows every time."""
     tensor = torch.empty_strided(size, stride, dtype=dtype)
-    tensor.untyped_storage().fill_(1 if dtype == torch.bool else 255)
+    bytes_of(tensor).fill(1 if dtype == torch.bool else 255)
     return tensor
 
 

@@ -93,6 +93,18 @@ def _is_scaled(pair: Pair, limits: dict[torch.dtype, float]) -> bool:
     return factor is not None and abs(factor - 1) > limits[pair.expected.dtype]
 
 
+def _is_shifted(pair: Pair) -> bool:
+    """Whether f32 values that differ are all off by one amount, as sums with a term too many are. TF32's are not."""
+    if pair.expected.dtype != torch.float32:
+        return False
+    block = next(blocks(pair.got, pair.expected))
+    counts = block.got.isfinite() & block.wanted.isfinite()
+    wanted, errors = block.wanted[counts].double(), (block.got - block.wanted)[counts].double()
+    if len(errors) < 16 or not wanted.std() > 0.1 * wanted.abs().mean():
+        return False
+    return bool(((errors - errors.median()).abs() < errors.median().abs() / 16).double().mean() > 0.9)
+
+
 def is_bfloat(got: Tensor) -> bool:
     if got.dtype not in (torch.float16, torch.float32, torch.float64):
         return False
@@ -115,7 +127,7 @@ def looks_rounded(sound: Pair, careless: Expected, narrow: Expected) -> bool:
     """Whether errors that narrow arithmetic is large enough for also have its pattern."""
     if not is_inexact(careless.dtype) or narrow.bound is None:
         return True
-    if _exceeds_spread(sound.got, narrow):
+    if _exceeds_spread(sound.got, narrow) or _is_shifted(sound):
         return False
     return not _is_scaled(sound, _NARROW_SCALE) and (is_widespread(sound) or _marks_peers(sound.got, careless, narrow))
 
