@@ -3,19 +3,25 @@ PYTHON ?= python3
 EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := pytest --numprocesses 2 --dist loadfile
 QUICK := aten backend program results store inputs worker test_registry.py ci/test_compare.py oracle/test_reasons.py
+# What uses the libraries that the quick tests leave out.
+LIBRARY_TESTS := sources/test_formats.py sources/test_hub.py sources/test_opinfo.py capture/test_capture_context.py \
+	cli/test_usage.py report/test_page.py
+LOWEST := .venv-lowest/bin
+INSTALL_LOWEST := $(LOWEST)/uv pip install --python $(LOWEST)/python --resolution lowest-direct --requirements pyproject.toml
 
-.PHONY: run quick test lint install dev bugs gpu-check clean
+.PHONY: run quick test lint install dev bugs gpu-check lowest clean
 
 run: install
 	$(BIN)/difftest run --backends eager,inductor,xla,onnxruntime --traces traces/models.csv --limit 12 --fail-on none
 
 test: .venv/.dev-$(EXTRA)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m $(PYTEST)
 
 # What starts no compiler and no browser.
 quick: .venv/.dev-$(EXTRA)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK))
+	$(BIN)/python -m $(PYTEST) $(addprefix tests/,$(QUICK))
 
 lint: .venv/.dev-$(EXTRA)
 	$(BIN)/ruff check .
@@ -33,7 +39,18 @@ bugs: install
 
 # Installs nothing, so it works offline: without .venv it uses the libraries that $(PYTHON) has.
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) .ci/gpu_check.py
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) .ci/gpu_check.py $(ARGS)
+
+# Tests the lowest versions that pyproject.toml allows. The cpu extra comes second, because JAX asks for a later NumPy.
+lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(LOWEST)/pip install --quiet uv
+	$(INSTALL_LOWEST) --editable .
+	$(LOWEST)/pip install --quiet pytest pytest-xdist hypothesis playwright
+	$(LOWEST)/python -m $(PYTEST) $(addprefix tests/,$(filter-out worker,$(QUICK)) $(LIBRARY_TESTS))
+	$(INSTALL_LOWEST) --extra cpu
+	$(LOWEST)/python -m $(PYTEST) tests/worker
+	$(LOWEST)/python .ci/gpu_check.py --device cpu --part inductor --part xla --part onnxruntime --part check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -50,4 +67,4 @@ $(BIN)/python:
 	touch $@
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv .venv-lowest build dist *.egg-info

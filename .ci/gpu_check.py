@@ -1,36 +1,53 @@
-"""Check every backend on a GPU, offline, from a checkout that need not be installed.
+"""Check difftest on a GPU, offline, from a checkout that need not be installed.
 
-Each backend is reported as pass, fail or not available. The status is 1 if any fails, and 2 if eager cannot run.
+Each part is reported as pass, fail or not installed. The status is 1 if any fails, and 2 if torch sees no GPU.
 """
 
 import argparse
+import functools
+import importlib.metadata
+import importlib.util
 import json
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+TESTS = ROOT / "tests"
 PROGRAMS = ROOT / ".ci" / "gpu_check.prog"
-COMPILERS = ("inductor", "xla", "onnxruntime")
-SECONDS_FOR_ALL = 450
-FAULT_PROGRAMS = "".join(
-    f"Program: {name}\nx = T([{size}], f32)\nr = aten.{op}.default(x)\nreturn r\n"
-    for name, size, op in (("faulty", 64, "neg"), ("before", 32, "sin"), ("after", 16, "cos"))
-)
+SECONDS_FOR_A_PART = 450
+LIBRARIES = {"eager": "torch", "inductor": "torch", "xla": "jax", "onnxruntime": "onnxruntime", "gpu-sim": "triton"}
+DISTRIBUTIONS = ("torch", "triton", "jax", "onnxruntime", "onnxruntime-gpu", "plotly")
+RIGHT = ("match", "imprecise")
+QUICK = ("--values", "normal", "--no-timing")
+SIMULATOR = "inductor+gpu-sim"
+
+Record = dict[str, Any]
+Problems = Iterator[str]
+
+
+class Stop(Exception):
+    """A problem after which the part cannot go on."""
 
 
 @dataclass
 class Run:
-    status: int
-    said: str
-    results: list[dict[str, Any]]
+    folder: Path
+    results: list[Record]
+
+    def of(self, backend: str) -> list[Record]:
+        if found := [result for result in self.results if result["backend"] == backend]:
+            return found
+        raise Stop(f"{backend} gave no result")
 
 
 def link_checkout(site: Path) -> None:
@@ -45,86 +62,240 @@ def link_checkout(site: Path) -> None:
     (metadata / "entry_points.txt").write_text("\n".join(["[difftest.backends]", *lines]))
 
 
-class Checker:
-    def __init__(self, device: str, scratch: Path) -> None:
-        self.device, self._scratch = device, scratch
-        self._deadline = time.monotonic() + SECONDS_FOR_ALL
-        link_checkout(scratch)
-        path = [str(scratch), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+def is_installed(backend: str) -> bool:
+    return importlib.util.find_spec(LIBRARIES.get(backend, "torch")) is not None
 
-    def run(self, backends: str, programs: Path, *options: str) -> Run:
-        out = Path(tempfile.mkdtemp(dir=self._scratch))
-        command = [sys.executable, "-m", "difftest", "run", "--device", self.device, "--backends", backends]
-        command += ["--traces", str(programs), "--out", str(out), "--fail-on", "none", *options]
+
+@functools.cache
+def versions() -> dict[str, str]:
+    return {name: each.version for name in DISTRIBUTIONS for each in importlib.metadata.distributions(name=name)}
+
+
+class Part:
+    """One part's folder and time, and the commands that it runs."""
+
+    def __init__(self, device: str, folder: Path, environment: dict[str, str]) -> None:
+        self.device, self.folder, self._environment = device, folder, environment
+        self.notes: list[str] = []
+        self._deadline = time.monotonic() + SECONDS_FOR_A_PART
+
+    def python(self, *args: str | Path) -> subprocess.CompletedProcess[str]:
+        left = self._deadline - time.monotonic()
         try:
-            left = self._deadline - time.monotonic()
-            done = subprocess.run(
-                command, env=self._environment, cwd=self._scratch, capture_output=True, text=True, timeout=left
+            return subprocess.run(
+                [sys.executable, *args],
+                env=self._environment,
+                cwd=self.folder,
+                capture_output=True,
+                text=True,
+                timeout=left,
             )
         except subprocess.TimeoutExpired:
-            return Run(-1, f"the check's {SECONDS_FOR_ALL} s ran out", [])
-        export = out / "results.jsonl"
-        lines = export.read_text().splitlines() if export.exists() else []
-        return Run(done.returncode, done.stderr.strip(), [json.loads(line) for line in lines])
+            raise Stop(f"its {SECONDS_FOR_A_PART} s ran out in: python {' '.join(map(str, args))}") from None
 
-    def backend_problems(self, backend: str, run: Run) -> Iterator[str]:
-        results = [result for result in run.results if result["backend"] == backend]
-        if run.status or len(results) != 2 * PROGRAMS.read_text().count("\nProgram:"):
-            yield f"status {run.status} with {len(results)} results: {run.said}"
-        for result in results:
-            name, ordinary = result["name"], result["values"] == "normal"
-            allowed = ("match",) if name.startswith("exact") and ordinary else ("match", "imprecise")
-            if result["verdict"] not in allowed:
-                yield f"{name}, {result['values']} values: {result['verdict']}: {result['reason']}"
-            elif result["device"] != self.device or not result["speedup"]:
-                yield f"{name} ran on {result['device']}, with the speedup {result['speedup']}"
-            elif name == "pointwise" and "on the CPU" in (result["ran_as"] or ""):
-                yield f"{name}: {result['ran_as']}"
-            elif name == "pointwise" and backend == "inductor" and result["executed_as"] != "generated":
-                yield f"{name} was not generated code"
+    def difftest(self, *args: str | Path, status: int = 0) -> None:
+        done = self.python("-m", "difftest", *args)
+        if done.returncode != status:
+            raise Stop(f"difftest {args[0]} ended with {done.returncode}, not {status}: {done.stderr.strip()}")
 
-    def isolation_problems(self) -> Iterator[str]:
-        """A wrong result, a segfault and a poisoned context each cost one case, on the backend that has the fault."""
-        planted = {"wrong": "mismatch", "segfault": "crash", "poison": "crash"}
-        programs = self._scratch / "faults.prog"
-        programs.write_text(FAULT_PROGRAMS)
-        labels = {f"compile:planted:{fault}": verdict for fault, verdict in planted.items()}
-        run = self.run(",".join(labels), programs, "--values", "normal", "--no-timing")
-        if run.status or len(run.results) != 3 * (len(planted) + 1):
-            yield f"status {run.status} with {len(run.results)} results: {run.said}"
-        for result in run.results:
-            wanted = labels.get(result["backend"], "match") if result["name"] == "faulty" else "match"
-            if result["verdict"] != wanted:
-                yield f"{result['backend']} on {result['name']}: {result['verdict']}, not {wanted}: {result['reason']}"
+    def run(self, command: str, backends: str, *args: str | Path, device: str | None = None) -> Run:
+        """`difftest run` or `difftest check`. A backend that cannot start stops the part."""
+        device = device or self.device
+        out = Path(tempfile.mkdtemp(prefix=f"{command}-{device}-", dir=self.folder))
+        self.difftest(command, "--device", device, "--backends", backends, "--out", out, "--fail-on", "none", *args)
+        if not (out / "index.html").exists():
+            raise Stop(f"difftest {command} wrote no report")
+        return Run(out, [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()])
+
+    def triage(self, run: Run) -> dict[Path, Record]:
+        """Each finding, by its reproducer."""
+        self.difftest("triage", run.folder, "--budget", "30s")
+        records = sorted(run.folder.glob("findings/*/finding.json"))
+        return {path.with_name("repro.py"): json.loads(path.read_text()) for path in records}
+
+    def programs(self, **ops: str) -> Path:
+        """A file with a program of each name, which calls those operators one after another."""
+        lines = []
+        for name, chain in ops.items():
+            calls = [f"x{n + 1} = aten.{op}.default(x{n})" for n, op in enumerate(chain.split())]
+            lines += [f"Program: {name}", "x0 = T([64], f32)", *calls, f"return x{len(calls)}"]
+        (path := self.folder / "programs.prog").write_text("\n".join(lines))
+        return path
+
+    def fault(self, name: str) -> Path:
+        """A file for --setup that breaks a compiler. It is a copy, so emptying it mends the compiler."""
+        return Path(shutil.copy(TESTS / "setups" / name, self.folder))
+
+    def device_for(self, backend: str) -> str:
+        """ONNX Runtime's wheel for the CPU is whole, and is checked on the device that it was made for."""
+        is_cpu_wheel = "onnxruntime" in versions() and "onnxruntime-gpu" not in versions()
+        return "cpu" if backend == "onnxruntime" and is_cpu_wheel else self.device
+
+    def exits(self, script: Path, status: int, when: str) -> Problems:
+        if (done := self.python(script)).returncode != status:
+            said = (done.stdout + done.stderr).strip()[-2000:]
+            yield f"{script.parent.name}/{script.name} ended with {done.returncode}, not {status}, {when}: {said}"
 
 
-def report(name: str, problems: list[str], detail: str = "") -> bool:
-    print(f"{name}: {'fail' if problems else 'pass'}{detail}", *problems, sep="\n    ", flush=True)
+def described(result: Record) -> str:
+    what = f"{result['backend']} on {result['name']} ({result['mode']}, {result['values']} values)"
+    return f"{what}: {result['verdict']}" + (f": {result['reason']}" if result["reason"] else "")
+
+
+def right_and_timed(results: Sequence[Record], device: str) -> Problems:
+    for result in results:
+        is_exact = result["name"].startswith("exact") and result["values"] == "normal"
+        if result["verdict"] not in (("match",) if is_exact else RIGHT):
+            yield described(result)
+        elif result["device"] != device or not result["speedup"]:
+            yield f"{described(result)}, on {result['device']} and with the speedup {result['speedup']}"
+
+
+def backend(name: str, part: Part) -> Problems:
+    """It is right on each program, on the device, and is timed."""
+    if (device := part.device_for(name)) != part.device:
+        part.difftest(
+            "run",
+            "--device",
+            "cuda",
+            "--backends",
+            name,
+            "--traces",
+            PROGRAMS,
+            "--out",
+            part.folder / "refused",
+            status=2,
+        )
+        part.notes.append("on the CPU only: onnxruntime-gpu is not installed, and --device cuda is refused")
+    results = part.run("run", name, "--traces", PROGRAMS, device=device).of(name)
+    if len(results) != (wanted := 2 * PROGRAMS.read_text().count("\nProgram:")):
+        raise Stop(f"there are {len(results)} results, not {wanted}")
+    yield from right_and_timed(results, device)
+    named = {result["name"]: result for result in results if result["values"] == "normal"}
+    if "on the CPU" in (named["pointwise"]["ran_as"] or ""):
+        yield f"pointwise: {named['pointwise']['ran_as']}"
+    if name == "inductor" and named["pointwise"]["executed_as"] != "generated":
+        yield "pointwise was not generated code"
+    if time_us := named["exact-matmul"]["time_us"]:
+        part.notes.append(f"a small matmul takes {time_us:,.0f} us")
+
+
+def faults(part: Part) -> Problems:
+    """A wrong result, a segfault and a poisoned context each cost one case, on the backend that has the fault."""
+    planted = {"wrong": "mismatch", "segfault": "crash", "poison": "crash"}
+    labels = {f"compile:planted:{fault}": verdict for fault, verdict in planted.items()}
+    run = part.run("run", ",".join(labels), "--traces", part.programs(before="sin", faulty="neg", after="cos"), *QUICK)
+    if len(run.results) != (wanted := 3 * (len(planted) + 1)):
+        yield f"there are {len(run.results)} results, not {wanted}"
+    for result in run.results:
+        verdict = labels.get(result["backend"], "match") if result["name"] == "faulty" else "match"
+        if result["verdict"] != verdict:
+            yield f"{described(result)}; it should be {verdict}"
+
+
+def check(part: Part) -> Problems:
+    """A whole model is right on each backend, and Inductor's kernels are judged one by one."""
+    model = ROOT / "examples" / "models" / "encoder.py"
+    results = part.run("check", "inductor", model, "--values", "normal").of("inductor")
+    yield from right_and_timed(results, part.device)
+    if {result["mode"] for result in results if result["kernels_judged"]} != {"eval", "train"}:
+        yield "Inductor's kernels were not judged in both modes"
+    for name in filter(is_installed, ("xla", "onnxruntime")):
+        device = part.device_for(name)
+        run = part.run("check", name, model, "--values", "normal", "--mode", "eval", device=device)
+        yield from right_and_timed(run.of(name), device)
+
+
+def explained(part: Part, run: Run, fault: Path, op: str, stage: str) -> Problems:
+    """The planted fault is one finding of one call, whose reproducer fails until the fault is mended."""
+    findings = part.triage(run)
+    if len(findings) != 1:
+        raise Stop(f"{fault.name} gave {len(findings)} findings, not one: {'; '.join(map(described, run.results))}")
+    ((script, finding),) = findings.items()
+    if (found := (finding["verdict"], finding["ops"], finding["blame"]["stage"])) != ("mismatch", [op], stage):
+        yield f"{finding['id']} is {found}, not a mismatch of {op} in {stage}"
+    if not finding["reproducer"].get("confirmed"):
+        yield f"the reproducer of {finding['id']} is not confirmed: {finding['reproducer']}"
+    fault.write_text("")
+    yield from part.exits(script, 0, "without the fault")
+
+
+def triage(part: Part) -> Problems:
+    """A wrong lowering in Inductor, and wrong code in XLA's backward pass."""
+    fault, programs = part.fault("wrong_erf.py"), part.programs(chain="sin erf neg")
+    run = part.run("run", "inductor", "--traces", programs, "--setup", fault, *QUICK)
+    yield from explained(part, run, fault, "aten.erf.default", "lowering")
+    if is_installed("xla"):
+        fault, programs = part.fault("wrong_xla_cosine.py"), part.programs(sine="sin")
+        run = part.run("run", "xla", "--traces", programs, "--setup", fault, "--mode", "train", *QUICK)
+        yield from explained(part, run, fault, "aten.sin.default", "codegen")
+
+
+def model_triage(part: Part) -> Problems:
+    """A wrong kernel in a model is placed in its module, and comes down to one call."""
+    fault = part.fault("wrong_erf.py")
+    run = part.run("check", "inductor", TESTS / "model_files" / "blocks.py", "--setup", fault, "--mode", "eval", *QUICK)
+    for result in run.of("inductor"):
+        if not ((result["where"] or {}).get("module") or "").startswith("blocks.0"):
+            yield f"{described(result)}; it should be a mismatch in blocks.0, and is placed at {result['where']}"
+    yield from explained(part, run, fault, "aten.erf.default", "lowering")
+
+
+PARTS: dict[str, Callable[[Part], Problems]] = {
+    **{name: functools.partial(backend, name) for name in ("eager", "inductor", "xla", "onnxruntime")},
+    "faults": faults,
+    "check": check,
+    "triage": triage,
+    "model-triage": model_triage,
+}
+
+
+def passes(name: str, part: Part) -> bool:
+    if not is_installed(name):
+        print(f"{name}: not installed: it needs {LIBRARIES[name]}", flush=True)
+        return True
+    start, problems = time.monotonic(), []
+    try:
+        for problem in PARTS[name](part):
+            problems.append(problem)
+    except Stop as stop:
+        problems.append(str(stop))
+    notes = "".join(f"; {note}" for note in part.notes)
+    print(f"{name}: {'fail' if problems else 'pass'} in {time.monotonic() - start:.0f} s{notes}")
+    print("".join(f"    {line}\n" for problem in problems for line in problem.splitlines()), end="", flush=True)
     return not problems
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    start, passed = time.monotonic(), []
-    with tempfile.TemporaryDirectory() as scratch:
-        checker = Checker(parser.parse_args().device, Path(scratch))
-        for backend in ("eager", *COMPILERS):
-            run = checker.run(backend, PROGRAMS)
-            if run.status == 2 and f"the backend {backend} cannot run" in run.said:
-                reason = run.said.partition("cannot run: ")[2]
-                for name in ("eager", *COMPILERS) if backend == "eager" else (backend,):
-                    print(f"{name}: not available: {reason}", flush=True)
-                if backend == "eager":
-                    return 2
-                continue
-            times = [r["time_us"] for r in run.results if r["backend"] == backend and r["name"] == "exact-matmul"]
-            detail = f" (a small matmul takes {times[0]:,.0f} us)" if times and times[0] else ""
-            passed.append(report(backend, list(checker.backend_problems(backend, run)), detail))
-        passed.append(report("fault isolation", list(checker.isolation_problems())))
-    print(f"Checked {checker.device} in {time.monotonic() - start:.0f} s.")
-    return 0 if all(passed) else 1
+    parser.add_argument("--part", action="append", choices=PARTS, help="Only this part. Repeatable.")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="Keep the runs and their reports in this folder.")
+    given = parser.parse_args()
+    print(f"Python {platform.python_version()}", *(" ".join(each) for each in versions().items()), sep=", ")
+    if "plotly" not in versions():
+        print("plotly is not installed, so the reports have no charts.")
+    with tempfile.TemporaryDirectory() as name:
+        link_checkout(scratch := Path(name))
+        # With empty caches, nothing that an earlier run compiled or concluded can pass for this machine's work.
+        environment = {key: value for key, value in os.environ.items() if key != "TORCHINDUCTOR_CACHE_DIR"}
+        path = os.pathsep.join([name, str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+        environment |= {"PYTHONPATH": path, "DIFFTEST_CACHE_DIR": str(scratch / "cache")}
+        if given.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        else:
+            card = Part("cuda", scratch, environment).python("-c", "import torch; print(torch.cuda.get_device_name())")
+            if card.returncode:
+                print("torch sees no GPU, so nothing was checked:", *card.stderr.strip().splitlines()[-1:])
+                return 2
+            print(card.stdout.strip())
+        failed = []
+        for part in given.part or PARTS:
+            (folder := (given.out or scratch).resolve() / part).mkdir(parents=True, exist_ok=True)
+            if not passes(part, Part(given.device, folder, environment)):
+                failed.append(part)
+    print(f"Failed on {given.device}: {', '.join(failed)}." if failed else f"Passed on {given.device}.")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -3,4 +3,5 @@
 from jax import lax
 from jax.interpreters import mlir
 
-mlir.register_lowering(lax.cos_p, mlir.lower_fun(lambda x, **_: lax.tanh(x), multiple_results=False), platform="cpu")
+for platform in ("cpu", "cuda"):
+    mlir.register_lowering(lax.cos_p, mlir.lower_fun(lambda x, **_: lax.tanh(x), multiple_results=False), platform)
