@@ -157,7 +157,7 @@ def simulation(part: Part) -> Problems:
                 yield f"{described(result)}; but on the card: {described(real)}"
     else:
         part.notes.append("not compared with a card")
-    findings = part.triage(run)
+    findings = part.triage(run, "--budget", "5s")
     part.notes.append(f"{len(findings)} findings")
     for script in findings:
         yield from part.exits(script, *((1, "on the card") if part.device == "cuda" else (2, "without a card")))

@@ -98,9 +98,9 @@ class Part:
             raise Stop(f"difftest {command} wrote no report")
         return Run(out, [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()])
 
-    def triage(self, run: Run) -> dict[Path, Record]:
+    def triage(self, run: Run, *args: str) -> dict[Path, Record]:
         """Each finding, by its reproducer."""
-        self.difftest("triage", run.folder, "--budget", "30s")
+        self.difftest("triage", run.folder, *args)
         records = sorted(run.folder.glob("findings/*/finding.json"))
         return {path.with_name("repro.py"): json.loads(path.read_text()) for path in records}
 
