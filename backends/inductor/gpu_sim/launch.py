@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import triton.language as tl
@@ -52,12 +53,13 @@ def _truth(value: tl.tensor) -> bool:
 @functools.cache
 def _replacements() -> list[tuple[Any, str, Any]]:
     """Those that Triton's interpreter makes in the language for each launch, and then ours."""
-    scope = interpreter._LangPatchScope()
-    for function in (tl.standard.sum.fn, tl.random.rand.fn, _uniform):
-        scope._changes += interpreter._patch_lang(function)._changes
+    scope, semantic = interpreter._LangPatchScope(), interpreter.interpreter_semantic
+    # Triton 3.6 would give each function a semantic of its own, whose builder could not be replaced.
+    with patch.object(interpreter, "TritonSemantic", lambda _: semantic):
+        for function in (tl.standard.sum.fn, tl.random.rand.fn, _uniform):
+            scope._changes += interpreter._patch_lang(function)._changes
     found = {(id(owner), name): (owner, name, getattr(owner, name)) for owner, name, _ in scope._changes}
     scope.restore()
-    semantic = interpreter.interpreter_semantic
     externs = [(name, extern) for name, extern in inspect.getmembers(cuda_libdevice, tl.core.is_builtin)]
     return [
         *found.values(),
