@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
+
+from difftest.inputs.randomness import Random
 
 
 class Domain(Protocol):
@@ -14,7 +16,7 @@ class Domain(Protocol):
     def strict(self) -> bool:
         """Whether other values are invalid, not merely dull. No value profile leaves a strict domain."""
 
-    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
         """Values of this shape, in any dtype that converts to `dtype`."""
 
 
@@ -26,10 +28,10 @@ def _drawn_as(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _integers(shape: Sequence[int], dtype: torch.dtype, random: Generator, start: int, stop: int) -> Tensor:
+def _integers(shape: Sequence[int], dtype: torch.dtype, random: Random, start: int, stop: int) -> Tensor:
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max - 1)
     start = min(max(start, low), high)
-    return torch.randint(start, min(max(stop, start + 1), high + 1), tuple(shape), generator=random, dtype=dtype)
+    return random.integers(start, min(max(stop, start + 1), high + 1), shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,9 @@ class Ordinary:
     landmarks: tuple[float, ...] = ()
     strict = False
 
-    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
         if is_inexact(dtype):
-            values = torch.randn(tuple(shape), generator=random, dtype=_drawn_as(dtype))
+            values = random.normal(shape, _drawn_as(dtype))
             values.mul_(self.spread).add_(self.centre)
         else:
             reach, centre = math.ceil(10 * self.spread), round(self.centre)
@@ -53,11 +55,11 @@ class Ordinary:
         return values
 
 
-def mix(values: Tensor, palette: Tensor, share: float, random: Generator) -> Tensor:
+def mix(values: Tensor, palette: Tensor, share: float, random: Random) -> Tensor:
     """Replace about that share of the values by ones from the palette."""
-    picks = torch.randint(round(len(palette) / share), values.shape, generator=random, dtype=torch.int32)
-    chosen = palette.to(values.dtype).index_select(0, picks.flatten() % len(palette)).view(values.shape)
-    return torch.where(picks < len(palette), chosen, values)
+    picks = random.integers(0, round(len(palette) / share), values.shape, torch.int32)
+    chosen = palette.to(values.dtype).to(values.device).index_select(0, picks.flatten() % len(palette))
+    return torch.where(picks < len(palette), chosen.view(values.shape), values)
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,13 @@ class Between:
     signed: bool = False
     strict: bool = False
 
-    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
         if is_inexact(dtype):
-            values = torch.empty(tuple(shape), dtype=_drawn_as(dtype)).uniform_(self.low, self.high, generator=random)
+            values = random.uniform(self.low, self.high, shape, _drawn_as(dtype))
         else:
             values = _integers(shape, dtype, random, math.ceil(self.low), math.floor(self.high) + 1)
         if self.signed and dtype.is_signed:
-            values *= torch.randint(2, tuple(shape), generator=random, dtype=torch.int8) * 2 - 1
+            values *= random.integers(0, 2, shape, torch.int8) * 2 - 1
         return values
 
 
@@ -87,8 +89,8 @@ class Indices:
     also: int | None = None
     strict = True
 
-    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
-        values = torch.randint(max(self.stop, 1), tuple(shape), generator=random)
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
+        values = random.integers(0, max(self.stop, 1), shape)
         if values.numel() > 3:
             values.view(-1)[-1] = max(self.stop - 1, 0)
             if self.also is not None:
@@ -104,15 +106,16 @@ class Distinct:
     dim: int | None = None
     strict = True
 
-    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
         stop = max(self.stop, 1)
-        order = torch.randperm(stop, generator=random)
+        order = torch.randperm(stop, generator=random.host).to(random.device)
         if self.dim is None or not shape:
-            return order[torch.arange(math.prod(shape)) % stop].view(tuple(shape))
+            return order[torch.arange(math.prod(shape), device=random.device) % stop].view(tuple(shape))
         lanes = list(shape)
         length, lanes[self.dim] = lanes[self.dim], 1
-        steps = torch.arange(length).view([-1 if dim == self.dim % len(shape) else 1 for dim in range(len(shape))])
-        return order[(torch.randint(stop, lanes, generator=random) + steps) % stop]
+        along = [-1 if dim == self.dim % len(shape) else 1 for dim in range(len(shape))]
+        steps = torch.arange(length, device=random.device).view(along)
+        return order[(random.integers(0, stop, lanes) + steps) % stop]
 
 
 @dataclass(frozen=True)
@@ -123,8 +126,8 @@ class Offsets:
     closed: bool = False
     strict = True
 
-    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
-        values = torch.randint(max(self.count, 1), (math.prod(shape),), generator=random).sort().values
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
+        values = random.integers(0, max(self.count, 1), (math.prod(shape),)).sort().values
         values[:1] = 0
         if self.closed:
             values[-1:] = self.count
@@ -139,8 +142,8 @@ class Ends:
     step: int = 1
     strict = True
 
-    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Generator) -> Tensor:
-        values = torch.randint(self.count // self.step + 1, (math.prod(shape),), generator=random).sort().values
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
+        values = random.integers(0, self.count // self.step + 1, (math.prod(shape),)).sort().values
         values *= self.step
         values[-1:] = self.count
         return values.view(tuple(shape))

@@ -16,6 +16,7 @@ from difftest.inputs.adapting import NotRunnable
 from difftest.inputs.domains import Domain, Ordinary
 from difftest.inputs.editing import recorded
 from difftest.inputs.profiles import THEMES, Draw, Slot
+from difftest.inputs.randomness import random_for
 from difftest.inputs.saved_rules import saved_rules
 from difftest.inputs.tensors import allocate, chunks, distinct, fill
 from difftest.inputs.value_rules import value_rules
@@ -23,7 +24,6 @@ from difftest.program import Program, Ref, TensorSpec, format_program
 from difftest.sources.entries import Unreadable
 from difftest.sources.values import read_values
 
-_PART = 2**22
 # Far from any seed that a user would give.
 _NEXT_CALL = 2**40
 
@@ -73,20 +73,26 @@ def _remembered(program: Program, text: str) -> _Plan:
 
 
 def draw(
-    program: Program, seed: int = 0, which: Draw | None = None, given: Mapping[str, Tensor] | None = None
+    program: Program,
+    seed: int = 0,
+    which: Draw | None = None,
+    given: Mapping[str, Tensor] | None = None,
+    device: str = "cpu",
 ) -> list[Tensor]:
-    """The first call's inputs, on the CPU, with their exact strides. The same arguments give the same bits.
+    """The first call's inputs, on the device, with their exact strides. The same arguments give the same bits.
 
     Values that are `given` count as written out.
     """
-    return _draw(program, seed, which or Draw("normal", "ordinary"), given or {})[0]
+    return _draw(program, seed, which or Draw("normal", "ordinary"), given or {}, device)[0]
 
 
-def draw_calls(program: Program, seed: int = 0, which: Draw | None = None) -> list[list[Tensor]]:
+def draw_calls(program: Program, seed: int = 0, which: Draw | None = None, device: str = "cpu") -> list[list[Tensor]]:
     """The inputs of each of the program's calls. All but the constants have new values each time."""
-    first = draw(program, seed, which)
+    first = draw(program, seed, which, device=device)
     constants = constants_of(program, first)
-    later = (draw(program.at(n), seed + n * _NEXT_CALL, which, constants) for n in range(1, program.times_called))
+    later = (
+        draw(program.at(n), seed + n * _NEXT_CALL, which, constants, device) for n in range(1, program.times_called)
+    )
     return [first, *later]
 
 
@@ -103,12 +109,14 @@ def saved(program: Program) -> set[str]:
     """The inputs that a forward call would have computed."""
     if not any(saved_rules.get(call.op) for call in program.calls):
         return set()
-    return _draw(program, 0, Draw("normal", "ordinary"), {})[1]
+    return _draw(program, 0, Draw("normal", "ordinary"), {}, "cpu")[1]
 
 
-def _draw(program: Program, seed: int, which: Draw, given: Mapping[str, Tensor]) -> tuple[list[Tensor], set[str]]:
+def _draw(
+    program: Program, seed: int, which: Draw, given: Mapping[str, Tensor], device: str
+) -> tuple[list[Tensor], set[str]]:
     plan = _plan(program)
-    tensors = allocate(dict(program.inputs))
+    tensors = allocate(dict(program.inputs), device)
     for position, (name, spec) in enumerate(program.inputs):
         tensor = tensors[name]
         if spec.numel == 0:
@@ -118,17 +126,16 @@ def _draw(program: Program, seed: int, which: Draw, given: Mapping[str, Tensor])
             continue
         theme = "ordinary" if spec.constant else which.theme
         key = hashlib.sha256(f"{seed} {position} {spec.shape} {theme}".encode()).digest()
-        slot = Slot(tensor.dtype, plan.scalars, torch.Generator().manual_seed(int.from_bytes(key[:7])))
-        domain = plan.domains.get(name, Ordinary())
-        whole = distinct(tensor)
-        # A big tensor is drawn in parts, to save memory. A strict domain's values may depend on one another.
-        for index in chunks(whole.shape, whole.numel() if domain.strict else _PART):
+        domain, whole = plan.domains.get(name, Ordinary()), distinct(tensor)
+        slot = Slot(tensor.dtype, plan.scalars, random_for(whole.numel(), int.from_bytes(key[:7]), device))
+        # A strict domain's values may depend on one another, so they are not drawn in parts.
+        for index in chunks(whole.shape, whole.numel() if domain.strict else slot.random.part):
             values = domain.sample(whole[index].shape, tensor.dtype, slot.random)
             if not domain.strict and which.only in (None, name):
                 values = THEMES[theme](values, slot)
             fill(whole[index], values)
     free = {name: spec for name, spec in program.inputs if spec.is_drawn and name not in given}
-    computed = {name for step in plan.steps for name in _fill_saved(free, step, tensors)}
+    computed = {name for step in plan.steps for name in _fill_saved(free, step, tensors, device)}
     return list(tensors.values()), computed
 
 
@@ -153,7 +160,7 @@ def _written_out(spec: TensorSpec) -> Tensor:
     return values.to(dtype).repeat(-(-spec.numel // len(values)))[: spec.numel].view(spec.shape)
 
 
-def _fill_saved(free: Mapping[str, TensorSpec], step: Step, tensors: dict[str, Tensor]) -> list[str]:
+def _fill_saved(free: Mapping[str, TensorSpec], step: Step, tensors: dict[str, Tensor], device: str) -> list[str]:
     rule = saved_rules.get(step.op)
     if rule is None or step.result is None:
         return []
@@ -162,7 +169,9 @@ def _fill_saved(free: Mapping[str, TensorSpec], step: Step, tensors: dict[str, T
     for argument, name in names.items():
         # What an earlier call computes is not known yet. Any values of its shape give saved tensors that are valid.
         meta = values[argument]
-        values[argument] = tensors[name] if name in tensors else torch.zeros(meta.shape, dtype=meta.dtype)
+        values[argument] = (
+            tensors[name] if name in tensors else torch.zeros(meta.shape, dtype=meta.dtype, device=device)
+        )
     filled = []
     for argument, result in rule(Arguments(**values)).items():
         spec = free.get(names.get(argument, ""))

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from difftest.inputs.domains import is_inexact, mix
+from difftest.inputs.randomness import Random
 from difftest.program import DTYPES, Program
 
 _DECIMALS = (0.0, -0.0, 0.1, -0.1, 0.2, 0.3, 0.7, 0.5, -0.5, 1.0, -1.0, 1.5, 2.0, 2.5, -2.5, 3.0, -3.0, 6.0)
@@ -36,7 +37,7 @@ class Slot:
     dtype: torch.dtype
     scalars: tuple[float, ...]
     """The numbers among the program's arguments."""
-    random: Generator
+    random: Random
 
 
 def draws(program: Program, profile: str) -> list[Draw]:
@@ -57,7 +58,7 @@ def _place(values: Tensor, specials: Sequence[Any], slot: Slot) -> Tensor:
     """
     flat = values.view(-1)
     count = min(len(specials), max(1, len(flat) // 4))
-    places = torch.randint(len(flat), (count,), generator=slot.random)
+    places = torch.randint(len(flat), (count,), generator=slot.random.host)
     places[0] = len(flat) - 1
     for place, special in reversed(list(zip(places.tolist(), specials, strict=False))):
         flat[place] = special
@@ -65,7 +66,7 @@ def _place(values: Tensor, specials: Sequence[Any], slot: Slot) -> Tensor:
 
 
 def _shuffled(specials: Sequence[Any], slot: Slot) -> list[Any]:
-    return [specials[n] for n in torch.randperm(len(specials), generator=slot.random).tolist()]
+    return [specials[n] for n in torch.randperm(len(specials), generator=slot.random.host).tolist()]
 
 
 def _nan(values: Tensor, slot: Slot) -> Tensor:
@@ -86,7 +87,7 @@ def _huge(values: Tensor, slot: Slot) -> Tensor:
         return _place(torch.zeros_like(values), [True], slot)
     if not is_inexact(slot.dtype):
         limits = torch.iinfo(slot.dtype)
-        values = torch.randint(limits.min, limits.max, values.shape, generator=slot.random, dtype=slot.dtype)
+        values = slot.random.integers(limits.min, limits.max, values.shape, slot.dtype)
         return _place(values, _shuffled([limits.min, limits.max], slot), slot)
     top = torch.finfo(slot.dtype).max
     # Near overflow; overflowing when squared; past the range of exp; past the last exact integer.

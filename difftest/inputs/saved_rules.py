@@ -95,7 +95,8 @@ def _nll_loss(a: Arguments) -> Saved:
 
 @saved_rules("_embedding_bag_per_sample_weights_backward")
 def _embedding_bag(a: Arguments) -> Saved:
-    return {"offset2bag": torch.searchsorted(a.offsets.contiguous(), torch.arange(len(a.indices)), right=True) - 1}
+    places = torch.arange(len(a.indices), device=a.offsets.device)
+    return {"offset2bag": torch.searchsorted(a.offsets.contiguous(), places, right=True) - 1}
 
 
 @saved_rules("_scaled_dot_product_flash_attention_for_cpu_backward")

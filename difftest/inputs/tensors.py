@@ -87,13 +87,13 @@ def distinct(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(0, 1) if step == 0 else slice(None) for step in tensor.stride())]
 
 
-def allocate(specs: Mapping[str, TensorSpec]) -> dict[str, torch.Tensor]:
+def allocate(specs: Mapping[str, TensorSpec], device: str = "cpu") -> dict[str, torch.Tensor]:
     """Tensors with the specs' layouts. Their gaps hold a pattern, so that reading or writing them shows."""
     storages = {}
     for name, spec in specs.items():
         if spec.shares is None:
             span = max([spec.span, *(other.span for other in specs.values() if other.shares == name)])
-            storage = storages[name] = torch.empty(span, dtype=TORCH_DTYPES[spec.dtype])
+            storage = storages[name] = torch.empty(span, dtype=TORCH_DTYPES[spec.dtype], device=device)
             if spec.stride is not None or span > spec.numel:
                 # An index that is read from a gap by mistake must be wrong, but not out of range.
                 storage.fill_(77 if storage.is_floating_point() or storage.is_complex() else 0)
@@ -109,9 +109,10 @@ def fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
         return
     # A parallel copy into overlapping memory would not be repeatable.
     storage = storage_of(tensor)
-    places = torch.arange(len(storage)).as_strided(target.shape, target.stride(), target.storage_offset()).flatten()
-    last = torch.full((len(storage),), -1).scatter_reduce_(0, places, torch.arange(len(places)), "amax")
-    storage[last >= 0] = values.flatten()[last[last >= 0]].to(storage.dtype)
+    every = torch.arange(len(storage), device=storage.device)
+    places = every.as_strided(target.shape, target.stride(), target.storage_offset()).flatten()
+    last = torch.full_like(every, -1).scatter_reduce_(0, places, torch.arange(len(places), device=every.device), "amax")
+    storage[last >= 0] = values.to(storage.device).flatten()[last[last >= 0]].to(storage.dtype)
 
 
 def overlaps(tensor: torch.Tensor) -> bool:

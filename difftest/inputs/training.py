@@ -9,6 +9,7 @@ from torch import Tensor
 from difftest.aten import execute
 from difftest.aten.shapes import META, meta_tensor, shapes_of, written_inputs
 from difftest.inputs.editing import NotRunnable
+from difftest.inputs.randomness import random_for
 from difftest.inputs.tensors import copies
 from difftest.program import DTYPES, Program
 
@@ -49,14 +50,13 @@ def cotangents(program: Program, inputs: Sequence[Tensor], device: str) -> list[
         output = names[name]
         if not isinstance(output, Tensor) or output.layout != torch.strided:
             raise NotRunnable(f"nothing to train: the output {name} is not a dense tensor")
-        found.append(cotangent(output, position))
+        found.append(cotangent(output, position, device))
     return found
 
 
-def cotangent(output: Tensor, position: int) -> Tensor:
-    """On the CPU."""
-    random = torch.Generator().manual_seed(position)
+def cotangent(output: Tensor, position: int, device: str = "cpu") -> Tensor:
+    random = random_for(output.numel(), position, device)
     # Odd eighths are never zero, fit every floating dtype, and are short to write.
-    parts = (2 * torch.randint(-8, 8, (*output.shape, 2), generator=random, dtype=torch.int8) + 1).float() / 8
+    parts = (2 * random.integers(-8, 8, (*output.shape, 2), torch.int8) + 1).float() / 8
     values = torch.view_as_complex(parts) if output.is_complex() else parts[..., 0]
-    return torch.empty(output.shape, dtype=output.dtype).copy_(values)
+    return torch.empty(output.shape, dtype=output.dtype, device=device).copy_(values)

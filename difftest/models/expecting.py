@@ -14,6 +14,7 @@ from difftest.backend.models import Arguments, CompiledModel, Model, state_of
 from difftest.inputs import Draw
 from difftest.inputs.domains import Ordinary, is_inexact
 from difftest.inputs.profiles import THEMES, Slot
+from difftest.inputs.randomness import Random
 from difftest.inputs.tensors import fill
 from difftest.models.calling import Item, Seen, make_calls, starting
 from difftest.models.places import Places, in_module
@@ -57,7 +58,7 @@ def redraw(inputs: Mapping[Item, Tensor], seed: int, which: Draw) -> None:
     spoilt: set[int] = set()
     for item, tensor in inputs.items():
         key = hashlib.sha256(f"{seed} {item} {which}".encode()).digest()
-        slot = Slot(tensor.dtype, (), torch.Generator().manual_seed(int.from_bytes(key[:7])))
+        slot = Slot(tensor.dtype, (), Random(int.from_bytes(key[:7])))
         values = Ordinary().sample(tensor.shape, tensor.dtype, slot.random)
         if which.theme in THEMES and not (which.theme == "NaN" and item.call in spoilt):
             values = THEMES[which.theme](values, slot)

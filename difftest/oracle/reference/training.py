@@ -32,7 +32,7 @@ def training_reference(
     for output, cotangent in enumerate(tensors[len(specs) :]):
         specs[program.fresh_name(f"cotangent{output}")] = spec_of(cotangent)
     joint = program_of(module, specs, stem=program.fresh_name("step") + "_")
-    constants = draw(Program(joint.inputs[len(specs) :], (), ()))
+    constants = draw(Program(joint.inputs[len(specs) :], (), ()), device=device)
     gradients = flatten(module.graph.output_node().args)[len(program.outputs) :]
     absent = frozenset(n for n, gradient in zip(program.gradients, gradients, strict=True) if gradient is None)
     found = reference(joint, [*tensors, *constants], device, dtypes)
