@@ -18,7 +18,7 @@ from .export import export
 from .mutation import expose_writes
 from .rewrite import rewrite
 from .script import script
-from .session import configure, open_session, placement
+from .session import configure, open_session, placed_elsewhere
 
 # These ONNX operators only relabel data.
 _VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
@@ -56,9 +56,8 @@ class OnnxRuntime:
         hold_constants(module, program, inputs)
         exported = export(module, inputs, optimize=self._settings.optimize)
         session = open_session(exported.model, self._settings)
-        nodes = placement(session)
-        if device.type == "cuda" and (on_cpu := {op for op, provider in nodes if provider.startswith("CPU")}):
-            notes.append(f"ONNX Runtime placed {', '.join(sorted(on_cpu))} on the CPU")
+        if on_cpu := placed_elsewhere(session, self._settings):
+            notes.append(f"ONNX Runtime placed {', '.join(on_cpu)} on the CPU")
         binder = Binder(session, device, exported.complex_outputs, written)
         only_views = all(node.op_type in _VIEWS for node in exported.model.graph.node)
         return Executable(
@@ -69,6 +68,7 @@ class OnnxRuntime:
             # ONNX Runtime generates no code: every node is one of its prebuilt kernels.
             executed_as="view" if only_views else "library",
             notes=notes,
+            cpu_nodes=on_cpu,
         )
 
     def blame(self, lab: Lab) -> Blame:

@@ -91,10 +91,10 @@ def open_session(model: onnx.ModelProto, settings: Settings) -> onnxruntime.Infe
         return _create(model, settings)
 
 
-def placement(session: onnxruntime.InferenceSession) -> list[tuple[str, str]]:
-    """The operator and the provider of each node."""
+def placed_elsewhere(session: onnxruntime.InferenceSession, settings: Settings) -> list[str]:
+    """The operators that the provider which was asked for has left to the CPU's."""
     parts = session.get_provider_graph_assignment_info()
-    return [(node.op_type, part.ep_name) for part in parts for node in part.get_nodes()]
+    return sorted({node.op_type for part in parts if part.ep_name != settings.provider for node in part.get_nodes()})
 
 
 def _create(model: onnx.ModelProto, settings: Settings) -> onnxruntime.InferenceSession:

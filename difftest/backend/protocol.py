@@ -67,6 +67,8 @@ class Executable:
     executed_as: Literal["generated", "library", "view"] | None = None
     notes: Sequence[str] = ()
     """How what runs differs from the program as given. Each note joins the result's `ran_as`."""
+    cpu_nodes: Sequence[str] = ()
+    """The operators that it runs on the CPU, although it was asked for a GPU. Its times then count in no mean."""
 
 
 class Backend(Protocol):

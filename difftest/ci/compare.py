@@ -54,11 +54,15 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
     speeds = {}
     mixed = is_mixed(first) or is_mixed(second)
     for backend in new.backends if not (other_clock or mixed) else ():
-        if backend != EAGER and (timed := _timed([pair for pair in pairs if pair[1].backend == backend])):
+        own = [pair for pair in pairs if pair[1].backend == backend != EAGER]
+        changed: dict[str, Change] = {}
+        # Where both clocks have something to say, the GPU's own stands.
+        for timed in filter(None, (_timed(own, on_device=False), _timed(own, on_device=True))):
             timings = [timing for _, timing in timed]
             ratio = statistics.geometric_mean(later.speedup / earlier.speedup for earlier, later in timings)
             speeds[backend] = Speed(len(timed), ratio, margin(timings), stall(timings))
-            changes += _speed_changes(new.cases, timed, speeds[backend])
+            changed |= {change.case: change for change in _speed_changes(new.cases, timed, speeds[backend])}
+        changes += changed.values()
 
     caveats = [*edited]
     if other_inputs:
@@ -169,13 +173,13 @@ def _is_less_accurate(first: Result, second: Result) -> bool:
     return first.verdict == second.verdict and second.ref_max_ulp > _WITHOUT_VERDICT * max(first.ref_max_ulp, 1)
 
 
-def _timed(pairs: Sequence[_Pair]) -> list[tuple[_Pair, tuple[Timing, Timing]]]:
+def _timed(pairs: Sequence[_Pair], on_device: bool) -> list[tuple[_Pair, tuple[Timing, Timing]]]:
     """One entry for each case, whose profiles carry the same timing."""
     timed: dict[str, tuple[_Pair, tuple[Timing, Timing]]] = {}
     for old, new in pairs:
         if new.cached:  # it was measured at another time, so it says nothing about this run
             continue
-        if old.elements == new.elements and (then := Timing.of(old)) and (now := Timing.of(new)):
+        if old.elements == new.elements and (then := Timing.of(old, on_device)) and (now := Timing.of(new, on_device)):
             timed.setdefault(new.case, ((old, new), (then, now)))
     return list(timed.values())
 
@@ -184,7 +188,8 @@ def _speed_changes(
     cases: Mapping[str, CaseRecord], timed: Sequence[tuple[_Pair, tuple[Timing, Timing]]], noise: Speed
 ) -> Iterator[Change]:
     for pair, (then, now) in timed:
-        detail = f"{then.time:,.0f} us, then {now.time:,.0f}; speedup {then.speedup:.3g}x, then {now.speedup:.3g}x"
+        unit = "us on the GPU" if now.on_device else "us"
+        detail = f"{then.time:,.0f} {unit}, then {now.time:,.0f}; speedup {then.speedup:.3g}x, then {now.speedup:.3g}x"
         if is_slower(then, now, noise.margin, noise.margin_us):
             yield _change(cases, *pair, "slower", True, detail)
         elif is_slower(now, then, noise.margin, noise.margin_us):

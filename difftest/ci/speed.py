@@ -17,6 +17,8 @@ _ENOUGH = 10
 _MARGIN_OF_FEW = 2.0
 # Smaller differences are those of dispatch and of waking a thread.
 _LEAST_US = 100.0
+# A GPU's own clock has neither.
+_LEAST_DEVICE_US = 5.0
 _SHORT_US = 1000.0
 # A wider interval shows that the measurement itself was disturbed.
 _WIDEST_INTERVAL = 2.0
@@ -31,14 +33,21 @@ class Timing:
     speedup: float
     low: float
     high: float
+    on_device: bool = False
 
     @classmethod
-    def of(cls, result: Result) -> "Timing | None":
-        """None unless the result was timed, is right, and did some work."""
-        figures = (result.time_us, result.eager_time_us, result.speedup, result.speedup_low, result.speedup_high)
-        known = [figure for figure in figures if figure]
-        is_usable = len(known) == len(figures) and result.verdict in PASSED and result.executed_as != "view"
-        return cls(*known) if is_usable else None
+    def of(cls, result: Result, on_device: bool = False) -> "Timing | None":
+        """None unless the result was timed by that clock, is right, and did some work, all of it on its device."""
+        r = result
+        figures = (
+            (r.device_time_us, r.eager_device_time_us, r.kernel_speedup, r.kernel_speedup_low, r.kernel_speedup_high)
+            if on_device
+            else (r.time_us, r.eager_time_us, r.speedup, r.speedup_low, r.speedup_high)
+        )
+        if not all(figures) or r.verdict not in PASSED or r.executed_as == "view" or r.cpu_nodes:
+            return None
+        time, eager, speedup, low, high = filter(None, figures)
+        return cls(time, eager, speedup, low, high, on_device)
 
 
 def margin(pairs: Sequence[tuple[Timing, Timing]]) -> float:
@@ -63,7 +72,8 @@ def stall(pairs: Sequence[tuple[Timing, Timing]]) -> float:
     show how long that is.
     """
     waits = sorted(abs(new.eager - old.eager) for old, new in pairs if min(old.eager, new.eager) < _SHORT_US)
-    return max(_LEAST_US, 2 * waits[int(0.99 * len(waits))] if waits else 0.0)
+    least = _LEAST_DEVICE_US if pairs[0][0].on_device else _LEAST_US
+    return max(least, 2 * waits[int(0.99 * len(waits))] if waits else 0.0)
 
 
 def is_slower(first: Timing, second: Timing, factor: float, least_us: float) -> bool:

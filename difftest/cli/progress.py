@@ -36,6 +36,7 @@ _LONGEST_REASON = 300
 _LEFT_OUT = {
     "overhead": "call overhead alone",
     "view": "views",
+    "cpu": "work that fell back to the CPU",
     "wrong": "wrong results",
     "inconclusive": "inconclusive results",
 }
@@ -147,6 +148,8 @@ def _print_speed(run: StoredRun) -> None:
         if rows:
             say(f"\n{title}:")
             print_table(["backend", "lowest", "highest"], rows)
+    if any(result.kernel_speedup and run.cases[result.case].file is None for result in run.results):
+        say(f"\n{wording.BY_DEVICE_TIME}")
     left_out = sum((mean.left_out for mean in speedups_by_backend(run).values()), Counter[str]())
     if left_out:
         counts = ", ".join(f"{_LEFT_OUT[why]} ({count:,})" for why, count in sorted(left_out.items()))

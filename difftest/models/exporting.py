@@ -137,6 +137,9 @@ class ExportedModel:
         self.compiled.code, self.compiled.notes = export.executable.code, list(export.executable.notes)
         return export
 
+    def cpu_nodes(self) -> list[str] | None:
+        return sorted({op for export in self._exports.values() for op in export.executable.cpu_nodes}) or None
+
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         flat = tree_leaves((args, kwargs))
         key = repr([list(kwargs), [(t.shape, t.stride(), t.dtype) if isinstance(t, Tensor) else t for t in flat]])

@@ -11,6 +11,8 @@ import signal
 import sys
 
 MARKER = "DIFFTEST_WORKER"
+# A link in the scratch folder whose name ends like this points at a file that is removed with it.
+LEFTOVER = ".leftover"
 
 
 def marker(leader: int, scratch: str) -> dict[str, str]:
@@ -47,6 +49,10 @@ def main(scratch: str) -> None:
         (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
     for group in groups:
         end(group, scratch)
+    for name in os.listdir(scratch) if os.path.isdir(scratch) else ():
+        if name.endswith(LEFTOVER):
+            with contextlib.suppress(OSError):
+                os.unlink(os.readlink(os.path.join(scratch, name)))
     shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -19,10 +19,10 @@ from difftest.processes.log import Log
 from difftest.processes.nursery import PATIENCE, Nursery, Stopped
 from difftest.registry import is_bundled
 from difftest.results.hello import Hello
-from difftest.results.outcomes import InternalFault, Outcome, Poisoned, WorkerLost
+from difftest.results.outcomes import InternalFault, Outcome, Poisoned, WorkerLost, skipped
 from difftest.results.verdicts import BACKEND_PHASES, Phase
 from difftest.settings import BackendSpec, Settings
-from difftest.worker.replies import DeviceLost, Fault, Progress, Refusal
+from difftest.worker.replies import DeviceFull, DeviceLost, Fault, Progress, Refusal
 from difftest.worker.requests import Reply, Request
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ _SIGNALS = {number.value: number.name for number in signal.Signals}
 
 class Worker(Protocol):
     spec: BackendSpec
+    held: int
+    """About how many bytes of its GPU it has taken since it started. What other lanes do meanwhile blurs it."""
 
     def start(self) -> Hello:
         """Start the backend, unless it is running."""
@@ -78,7 +80,7 @@ class ProcessWorker:
     ) -> None:
         """`environment` is added to the process's own, and must be in place before it first uses a GPU."""
         self._environment = environment or {}
-        self.spec = spec
+        self.spec, self.held = spec, 0
         self._settings = settings
         self._nursery = nursery
         self._process: subprocess.Popen[bytes] | Forked | None = None
@@ -136,11 +138,14 @@ class ProcessWorker:
         if isinstance(reply, DeviceLost):
             self.stop()
             raise _crash(f"the CUDA context was lost while {phase}: {reply.cause}", phase)
+        if isinstance(reply, DeviceFull):
+            self.stop()
+            raise WorkerLost(skipped(f"too large: {reply.cause}", transient=True))
         if isinstance(reply, Refusal):
             raise UsageError(reply.message)
         if isinstance(reply, Fault):
             raise InternalFault(reply.traceback)
-        self._is_spent = reply.is_spent
+        self._is_spent, self.held = reply.is_spent, reply.held
         return reply.value
 
     def _wait(self, limit: float) -> bool:
@@ -182,8 +187,8 @@ class ProcessWorker:
                     self.stop()
 
     def stop(self) -> None:
-        if self._process is not None:
-            process, self._process = self._process, None
+        process, self._process, self.held = self._process, None, 0
+        if process is not None:
             self._nursery.end(process)
             self._connection.close()
 
@@ -192,7 +197,7 @@ class LocalWorker:
     """A backend in this process, for a debugger. Nothing guards against its crashes and hangs."""
 
     def __init__(self, spec: BackendSpec, settings: Settings) -> None:
-        self.spec = spec
+        self.spec, self.held = spec, 0
         self._settings = settings
         self._started: tuple[Service | None, Hello] | None = None
 

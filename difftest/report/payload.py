@@ -15,7 +15,7 @@ from difftest.program import DTYPES
 from difftest.program.models import ARCHIVE, SOURCE
 from difftest.report import wording
 from difftest.report.problems import Problem, models_of
-from difftest.report.speedups import left_out_as
+from difftest.report.speedups import left_out_as, speedup_of
 from difftest.results import VERDICTS, CaseRecord, Result
 from difftest.store import StoredRun
 from difftest.triage.findings import DRAFT, PROGRAM, SCRIPT, folder_of
@@ -86,7 +86,7 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
             r
             and [
                 VERDICTS.index(r.verdict),
-                *map(_short, (r.max_ulp, r.ref_max_ulp, r.speedup)),
+                *map(_short, (r.max_ulp, r.ref_max_ulp, speedup_of(r, case))),
                 left_out_as(r) if r.speedup else None,
                 r.known,
                 r.reason,

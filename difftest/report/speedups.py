@@ -9,13 +9,20 @@ from difftest.results import PASSED, VERDICTS, CaseRecord, Result
 from difftest.store import StoredRun
 
 
+def speedup_of(result: Result, case: CaseRecord) -> float | None:
+    """What a mean takes. A program goes by the GPU's own time where that is known, and a model by its whole call."""
+    return result.kernel_speedup if result.kernel_speedup and case.file is None else result.speedup
+
+
 def left_out_as(result: Result) -> str | None:
-    """Why a timed result counts in no mean: `wrong`, `inconclusive`, `view` or `overhead`. None if it counts."""
+    """Why a timed result counts in no mean: `wrong`, `inconclusive`, `view`, `cpu` or `overhead`. None if it counts."""
     if result.verdict not in PASSED:
         # It may have skipped some of the work.
         return "inconclusive" if result.verdict == "inconclusive" else "wrong"
     if result.executed_as == "view":
         return "view"
+    if result.cpu_nodes:
+        return "cpu"
     return "overhead" if result.overhead_only else None
 
 
@@ -30,8 +37,8 @@ class Mean:
     """Timed cases that do not count, by `left_out_as`."""
     _logarithms: float = 0.0
 
-    def add(self, result: Result, weight: int = 1) -> None:
-        if not result.speedup:
+    def add(self, result: Result, case: CaseRecord, weight: int = 1) -> None:
+        if not (speedup := speedup_of(result, case)):
             return
         if why := left_out_as(result):
             self.left_out[why] += 1
@@ -39,7 +46,7 @@ class Mean:
         self.cases += 1
         self.cached += result.cached
         self.weight += weight
-        self._logarithms += weight * math.log(result.speedup)
+        self._logarithms += weight * math.log(speedup)
 
     @property
     def speedup(self) -> float | None:
@@ -60,10 +67,11 @@ def _grouped(run: StoredRun, weights: Callable[[CaseRecord], Mapping[str, int]])
     """A case counts once, and not at all if any of its profiles went wrong."""
     groups: dict[str, dict[str, Mean]] = {}
     for result in worst_results(run.results).values():
-        for name, weight in weights(run.cases[result.case]).items() if result.speedup else ():
+        case = run.cases[result.case]
+        for name, weight in weights(case).items() if result.speedup else ():
             if name not in groups:
                 groups[name] = {backend: Mean() for backend in run.backends}
-            groups[name][result.backend].add(result, weight)
+            groups[name][result.backend].add(result, case, weight)
     return dict(sorted(groups.items()))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from difftest.report.speedups import Mean, worst_results
 from difftest.report.wording import counted
-from difftest.results import VERDICTS, Result
+from difftest.results import VERDICTS, CaseRecord, Result
 from difftest.store import StoredRun
 
 
@@ -15,9 +15,9 @@ class Tally:
     speed: Mean = field(default_factory=Mean)
     max_ulp: float | None = None
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, case: CaseRecord) -> None:
         self.verdicts[result.verdict] += 1
-        self.speed.add(result)
+        self.speed.add(result, case)
         if result.max_ulp is not None:
             self.max_ulp = max(self.max_ulp or 0.0, result.max_ulp)
 
@@ -47,5 +47,5 @@ def kernel_counts(run: StoredRun) -> list[str]:
 def by_backend(run: StoredRun) -> dict[str, Tally]:
     tallies = {name: Tally() for name in run.backends}
     for result in worst_results(run.results).values():
-        tallies[result.backend].add(result)
+        tallies[result.backend].add(result, run.cases[result.case])
     return tallies

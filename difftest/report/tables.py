@@ -34,7 +34,7 @@ def _table(run: StoredRun, worst: Worst, counts_under: Callable[[CaseRecord, Res
         for name in counts_under(run.cases[result.case], result):
             if name not in rows:
                 rows[name] = Row(name, {backend: Tally() for backend in backends})
-            rows[name].cells[result.backend].add(result)
+            rows[name].cells[result.backend].add(result, run.cases[result.case])
     return sorted(rows.values(), key=lambda row: (-VERDICTS.index(row.worst), -row.failures, row.name))
 
 

@@ -53,6 +53,9 @@ def place(result: Result) -> str:
     return ", ".join(filter(None, [where["module"], source, where["kernel"], where["stage"]]))
 
 
+BY_DEVICE_TIME = "An operator's or program's speedup is by the GPU's own time, where the profiler saw its kernels."
+
+
 def speedup(result: Result) -> str:
     """With its interval."""
     low, high = result.speedup_low, result.speedup_high

@@ -22,6 +22,8 @@ class Outcome(Result):
     """The backend cannot go on to the case's other draws."""
     recurred: bool = False
     """It is a crash that a new process had too."""
+    not_shared: bool = False
+    """The draw never reached the backend's worker."""
     weaknesses: frozenset[str] = frozenset()
     imprecision: "Outcome | None" = None
     """What an inconclusive outcome would have been, if not a match."""
@@ -42,7 +44,7 @@ def bad_model(reason: str, *, transient: bool = False) -> Outcome:
 
 
 class WorkerLost(Exception):
-    """The worker's process is gone. Its outcome is a crash or a timeout."""
+    """The worker's process is gone. Its outcome is a crash, a timeout, or a skip for want of memory."""
 
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(outcome.reason)
@@ -63,3 +65,7 @@ class InternalFault(Exception):
 
 class Poisoned(Exception):
     """The device can run nothing more in this process."""
+
+
+class NoRoom(Exception):
+    """The device's memory ran out during difftest's own work."""

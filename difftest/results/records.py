@@ -1,11 +1,15 @@
 """What is stored about a case and about a result. Later releases may add fields, with defaults, and remove none."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypeAlias, TypedDict
 
 from difftest.program import Mode
 from difftest.results.blame import Stage
 from difftest.results.verdicts import Kind, Phase, Verdict
+
+# Where a draw's tensors lie while other workers take them, the quickest first.
+Way: TypeAlias = Literal["gpu", "host", "file"]
+WAYS: tuple[Way, ...] = ("gpu", "host", "file")
 
 
 class Subject(TypedDict):
@@ -162,6 +166,13 @@ class Result(_Slotted):
     layers: list[Layer] | None = None
     simulated: bool = False
     candidate: int | None = None
+    device_time_us: float | None = None
+    eager_device_time_us: float | None = None
+    kernel_speedup: float | None = None
+    kernel_speedup_low: float | None = None
+    kernel_speedup_high: float | None = None
+    cpu_nodes: list[str] | None = None
+    shared_through: Way | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

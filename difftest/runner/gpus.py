@@ -4,10 +4,14 @@ import itertools
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from difftest.runner.limits import Memory
+from difftest.processes.workers import Worker
+from difftest.results.outcomes import InternalFault, WorkerLost
+from difftest.runner.limits import Memory, Quiet, Short
+from difftest.settings import EAGER
+from difftest.worker.requests import DeviceMemory
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -35,13 +39,43 @@ def visible_gpus() -> list[str]:
 
 
 class GpuMemory(Memory):
-    """A case's tensors are on its GPU and pass through the host, which all the GPUs share."""
+    """Admits a case by what is really free on its GPU, where JAX keeps all that it has ever used.
 
-    def __init__(self, capacity: int, host: Memory) -> None:
-        super().__init__(min(capacity, host.capacity))
-        self._host = host
+    A draw may also have to pass through the host's memory, which all the GPUs share.
+    """
+
+    def __init__(self, total: int, host: Memory, quiet: Quiet) -> None:
+        super().__init__(min(total, host.capacity))
+        self._host, self._quiet = host, quiet
+        self.workers: list[Worker] = []
+        """Those of all its lanes."""
 
     @contextmanager
-    def reserve(self, amount: int) -> Iterator[None]:
-        with super().reserve(amount), self._host.reserve(amount):
+    def admit(self, amount: int, workers: Mapping[str, Worker]) -> Iterator[None]:
+        with super().admit(amount, workers):
+            with self._quiet.working():
+                # The other cases that are running may not have taken their shares yet.
+                fits = not amount or self.capacity - self._free <= _free_bytes(workers[EAGER])
+            if fits:
+                with self._host.reserve(amount):
+                    yield
+                return
+        with self.reserve(self.capacity), self._host.reserve(amount):
+            with self._quiet.timing():
+                self._make_room(amount, workers[EAGER])
             yield
+
+    def _make_room(self, amount: int, eager: Worker) -> None:
+        """No other case is running. A worker that is stopped starts again when it is needed."""
+        holders = sorted((worker for worker in self.workers if worker.held), key=lambda worker: worker.held)
+        while (free := _free_bytes(eager)) < amount:
+            if not holders:
+                raise Short(free)
+            holders.pop().stop()
+
+
+def _free_bytes(eager: Worker) -> int:
+    try:
+        return eager.call(DeviceMemory())[0]
+    except (WorkerLost, InternalFault):  # on a full GPU it cannot even start
+        return 0

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from difftest.program import Program
 from difftest.program.models import Compilable, ModelFile
@@ -14,11 +14,11 @@ from difftest.results.outcomes import Outcome, WorkerLost, bad_model, skipped
 from difftest.results.times import Times
 from difftest.results.verdicts import JUDGED
 from difftest.runner.draws import Crew, Draws, answer
-from difftest.runner.limits import Memory
+from difftest.runner.limits import Memory, Short
 from difftest.runner.model_draws import ModelDraws
 from difftest.settings import EAGER, Settings
 from difftest.worker.plan import Plan, Source
-from difftest.worker.requests import TRIVIAL, Compile, Release, Time
+from difftest.worker.requests import TRIVIAL, Compile, Release, Request, Time
 
 Sink = Callable[[Sequence[Result], Mapping[tuple[str, str], str]], None]
 # Told when a case has ended: the backends whose results another run would repeat.
@@ -37,6 +37,8 @@ class Lane(Crew):
     """The backends that only pretend to be a device. They are never timed."""
     model: str | None = None
     """The file that its workers have last run."""
+    unprofiled: set[str] = field(default_factory=set)
+    """The backends whose workers have died or hung under the GPU's profiler."""
 
     def run(self, case: str, program: Compilable, done: Collection[tuple[str, str, str]], sink: Sink) -> None:
         """Give the sink each result of the case that is not `done`, a profile at a time."""
@@ -54,6 +56,17 @@ class Lane(Crew):
             for worker in self.workers.values():
                 worker.recycle()
 
+    def with_device_times(self, label: str, times: Times, request: Request[Times | Outcome]) -> Times:
+        """Within `quiet.timing`. Whatever goes wrong under the profiler is no verdict on the backend."""
+        if self.device != "cuda" or label in self.unprofiled:
+            return times
+        timed = answer(lambda: self.workers[label].call(request))
+        if isinstance(timed, Times):
+            return replace(times, device=timed)
+        if timed.verdict in ("crash", "timeout"):
+            self.unprofiled.add(label)
+        return times
+
     def _find_floor(self, label: str) -> None:
         """Between cases, since a worker holds one compiled program at a time."""
         if label not in self.floors:
@@ -61,9 +74,11 @@ class Lane(Crew):
             if timed is None:
                 with self.quiet.timing():
                     timed = answer(lambda: self.workers[label].call(Time(TRIVIAL, against_eager=True)))
+                    if isinstance(timed, Times):
+                        timed = self.with_device_times(label, timed, Time(TRIVIAL, against_eager=True, on_device=True))
             if not isinstance(timed, Times) and label != EAGER:
                 self._find_floor(EAGER)
-                timed = Times(eager=self.floors[EAGER].eager)
+                timed = self.floors[EAGER].eager_alone()
             self.floors[label] = timed if isinstance(timed, Times) else Times()
 
 
@@ -95,16 +110,11 @@ class _CaseRun:
             self._plan = planned
         if self._plan.refusal:
             self._end_all(skipped(self._plan.refusal))
-        elif self._plan.memory > lane.memory.capacity:
-            need, room = (amount / 2**30 for amount in (self._plan.memory, lane.memory.capacity))
-            size = f"{self._plan.elements:,} elements need about {need:,.1f} GiB to check"
-            reason, program = f"too large: {size}, and {room:,.1f} are free", self._program
-            self._end_all(
-                bad_model(f"{program.path}: {reason}", transient=True)
-                if isinstance(program, ModelFile)
-                else skipped(reason, transient=True)
-            )
-        with lane.memory.reserve(0 if self._ended else self._plan.memory):
+        with contextlib.ExitStack() as admitted:
+            try:
+                admitted.enter_context(lane.memory.admit(0 if self._ended else self._plan.memory, lane.workers))
+            except Short as short:
+                self._end_all(self._too_large(short.free))
             for profile in lane.settings.values:
                 wanted = [label for label in lane.workers if (self._case, label, profile) not in self._done]
                 if wanted:
@@ -117,6 +127,13 @@ class _CaseRun:
                     lane.call(label, Release())
         for label in self._tainted:
             lane.workers[label].stop()
+
+    def _too_large(self, free: int) -> Outcome:
+        size = f"{self._plan.elements:,} elements need about {self._plan.memory / 2**30:,.1f} GiB to check"
+        reason = f"too large: {size}, and {free / 2**30:,.1f} are free"
+        if isinstance(self._program, ModelFile):
+            return bad_model(f"{self._program.path}: {reason}", transient=True)
+        return skipped(reason, transient=True)
 
     def _end_all(self, outcome: Outcome) -> None:
         self._ended |= dict.fromkeys(self._lane.workers.keys() - self._ended.keys(), outcome)
@@ -209,6 +226,7 @@ class _CaseRun:
                     if timed.verdict == "crash" and eager_works and label != EAGER:  # eager ran in that process too
                         timed = answer(functools.partial(call, self._draws.timing(against_eager=False)))
                 if isinstance(timed, Times):
-                    self._speed[label] = timed
+                    request = self._draws.timing(timed.eager is not None, on_device=True)
+                    self._speed[label] = self._lane.with_device_times(label, timed, request)
                 elif outcomes[label].verdict != "mismatch":
                     outcomes[label] = timed

@@ -1,11 +1,13 @@
 """What lanes share: quiet for timing, and the machine's memory."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+
+from difftest.processes.workers import Worker
 
 
 class Quiet:
@@ -53,12 +55,27 @@ def available_memory() -> int:
     return available
 
 
+class Short(Exception):
+    """A case needs more memory than can be had."""
+
+    def __init__(self, free: int) -> None:
+        self.free = free
+
+
 class Memory:
     """Admits cases while their estimated needs fit."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = self._free = capacity
         self._changed = threading.Condition()
+
+    @contextmanager
+    def admit(self, amount: int, workers: Mapping[str, Worker]) -> Iterator[None]:
+        """For a case on those workers. Raises `Short` if it cannot have that much."""
+        if amount > self.capacity:
+            raise Short(self.capacity)
+        with self.reserve(amount):
+            yield
 
     @contextmanager
     def reserve(self, amount: int) -> Iterator[None]:

@@ -38,8 +38,8 @@ class ModelDraws:
     def _lost(self, lost: WorkerLost, when: str) -> Outcome:
         return bad_model(f"{self._file.path}: as {when}, {lost}", transient=True)
 
-    def timing(self, against_eager: bool) -> Request[Times | Outcome]:
-        return TimeModel(self._file, against_eager)
+    def timing(self, against_eager: bool, on_device: bool = False) -> Request[Times | Outcome]:
+        return TimeModel(self._file, against_eager, on_device)
 
     def expect(self, draw: tuple[str, int], judges: bool = True) -> Outcome:
         try:

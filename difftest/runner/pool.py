@@ -21,6 +21,7 @@ from difftest.program import Program
 from difftest.program.models import Compilable, ModelFile
 from difftest.results.hello import Hello
 from difftest.results.outcomes import InternalFault, WorkerLost
+from difftest.results.records import WAYS
 from difftest.runner.gpus import VISIBLE, GpuMemory, visible_gpus
 from difftest.runner.lane import Lane, Sink, Witness
 from difftest.runner.limits import Memory, Quiet, available_memory
@@ -188,8 +189,8 @@ class Pool:
     def _site(self, workers: dict[str, Worker], gpu: str | None) -> _Site:
         if self.hellos[EAGER].device != "cuda":
             return _Site(workers, gpu, self._memory)
-        total = workers[EAGER].call(DeviceMemory())
-        return _Site(workers, gpu, GpuMemory(total, self._memory))
+        (_, total), quiet = workers[EAGER].call(DeviceMemory()), Quiet()
+        return _Site(workers, gpu, GpuMemory(total, self._memory, quiet), quiet)
 
     def hash_libraries(self) -> None:
         """After `start`, complete the greetings."""
@@ -257,8 +258,12 @@ class Pool:
             dynamic = [
                 name for name, hello in self.hellos.items() if "dynamic" in hello.features and self.settings.resize
             ]
-            crew = (workers, site.quiet, draw_file, dynamic)
             device = self.hellos[EAGER].device
+            # On the CPU a file is mapped, and never copied. A process cannot open its own memory by CUDA IPC.
+            ways = {} if device == "cpu" or self.settings.in_process else dict.fromkeys(WAYS[:-1], 0)
+            crew = (workers, site.quiet, draw_file, dynamic, ways)
+            if isinstance(site.memory, GpuMemory) and not self.settings.in_process:
+                site.memory.workers += workers.values()
             lane = Lane(*crew, settings=self.settings, device=device, memory=site.memory, witness=self.witness)
             lane.simulated = [name for name, hello in self.hellos.items() if "simulated" in hello.features]
             self._lanes.append(lane)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from difftest.aten import InvalidCall
 from difftest.aten.tables import base_name
-from difftest.inputs import NotRunnable, draw_calls, draws, prepare
+from difftest.inputs import NotRunnable, draws, prepare
 from difftest.processes.nursery import Nursery, Stopped
 from difftest.program import format_program
 from difftest.program.literals import MAX_LINE
@@ -69,14 +69,14 @@ class Study:
         return self.specimen is not None or self.model is not None
 
 
-def _as_it_ran(failure: Failure, is_dynamic: bool) -> list[Specimen]:
+def _as_it_ran(failure: Failure, probe: Probe) -> list[Specimen]:
     """The case up to each of its calls, with the one that is known to have failed first."""
     result = failure.result
     prepared = prepare(failure.program, result.device, result.dtype, result.budget)
     found = draws(prepared.program, result.values)
     which = next((which for which in found if str(which) == result.draw), found[0])
-    prepared = prepared.resized if is_dynamic else prepared
-    whole, drawn = prepared.dense().program, draw_calls(prepared.program, result.seed, which)
+    prepared = prepared.resized if "dynamic" in probe.features else prepared
+    whole, drawn = prepared.dense().program, probe.draw(prepared.program, result.seed, which)
     calls = [whole.at(number) for number in range(whole.times_called)]
     order = sorted(range(len(calls)), key=lambda number: number + 1 != result.call)
     return [Specimen.of(calls[number], drawn[number], calls[:number]) for number in order]
@@ -87,7 +87,7 @@ def study(failure: Failure, probe: Probe, budget: float) -> Study:
     if failure.case.file is not None:
         return _study_model(failure, probe, budget, started)
     try:
-        specimens = _as_it_ran(failure, "dynamic" in probe.features)
+        specimens = _as_it_ran(failure, probe)
     except (InvalidCall, NotRunnable) as error:
         return _not_again(failure, Outcome("skipped", str(error)), started)
     for attempt in range(max(_TRIES, len(specimens))):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from difftest.backend.triage import Script
+from difftest.inputs import Draw, NotRunnable, copies, draw_calls
 from difftest.oracle.judge.evidence import Evidence
 from difftest.program import Program
 from difftest.results.blame import Blame
@@ -16,7 +17,15 @@ from difftest.runner.draws import Draws
 from difftest.runner.lane import Lane
 from difftest.settings import EAGER
 from difftest.triage.specimen import Specimen
-from difftest.worker.experiments import FindBlame, FindEvidence, Notebook, SaveIntermediates, WriteScript, as_given
+from difftest.worker.experiments import (
+    FindBlame,
+    FindEvidence,
+    Notebook,
+    SaveDraw,
+    SaveIntermediates,
+    WriteScript,
+    as_given,
+)
 from difftest.worker.requests import Expect, Release, RunEager
 from difftest.worker.tensor_files import load, save
 
@@ -31,6 +40,16 @@ class Probe:
         self.lane, self.label, self.features, self.device = lane, label, features, lane.device
         self._inputs = lane.draw_file.with_suffix(".inputs")
         self._is_fresh = False
+
+    def draw(self, program: Program, seed: int, which: Draw) -> list[list[Tensor]]:
+        """On the CPU, with the bits that a run on this device had. A backward's saved tensors came from its kernels."""
+        if self.device == "cpu":
+            return draw_calls(program, seed, which)
+        try:
+            self.lane.call(EAGER, SaveDraw(program, seed, which, self._inputs))
+        except WorkerLost as lost:
+            raise NotRunnable(f"its inputs could not be drawn again: {lost}") from None
+        return [copies(inputs) for inputs in load(self._inputs)]
 
     def _hand_over(self, specimen: Specimen) -> None:
         save(specimen.all_inputs(), self._inputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from difftest.aten import InvalidCall
 from difftest.backend.failures import is_transient, poisons_device, summary
+from difftest.backend.protocol import Backend
 from difftest.inputs import Draw, NotRunnable, Prepared, copies, draw_calls, draws, validate
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.preparing import nbytes_of
@@ -16,13 +17,15 @@ from difftest.oracle.judge import power, weaknesses
 from difftest.oracle.reference import memory_needed, reference_of_call
 from difftest.program import Program
 from difftest.results.outcomes import Outcome, Poisoned, skipped
+from difftest.results.records import Way
 from difftest.sources.notation import Inexpressible
 from difftest.worker.compilation import Compilation
-from difftest.worker.harness import BackendRaised
+from difftest.worker.harness import BackendRaised, Harness
 from difftest.worker.plan import Plan, Source
 from difftest.worker.reference_draw import ReferenceCall, ReferenceDraw
 from difftest.worker.service import Service
-from difftest.worker.tensor_files import load, save
+from difftest.worker.sharing import Sharer
+from difftest.worker.tensor_files import load
 
 # A backward pass computes about twice as much again, and the reference holds it all.
 _TRAINING = 3
@@ -37,7 +40,10 @@ class _Observed:
 
 
 class Baseline(Service):
-    _observed: _Observed | None = None
+    def __init__(self, backend: Backend, harness: Harness) -> None:
+        super().__init__(backend, harness)
+        self._observed: _Observed | None = None
+        self._sharer = Sharer()
 
     def problem(self, program: Program) -> str | None:
         try:
@@ -60,7 +66,7 @@ class Baseline(Service):
         )
         memory *= _TRAINING if program.mode == "train" else 1
         plan = Plan(counts, memory, prepared.ran_as(), prepared.scaled, prepared.elements, self.harness.budget)
-        if self.harness.device == "cuda" and memory > (room := self.harness.device_memory()):
+        if self.harness.device == "cuda" and memory > (room := self.harness.device_memory()[1]):
             plan.refusal = (
                 f"too large: checking it needs about {memory / 2**30:,.1f} GiB, and the GPU has {room / 2**30:,.1f}"
             )
@@ -68,6 +74,7 @@ class Baseline(Service):
 
     def release(self) -> None:
         self._observed = None
+        self._sharer.release()
         super().release()
 
     def _drawn(self, prepared: Prepared, source: Source) -> _Observed:
@@ -76,7 +83,7 @@ class Baseline(Service):
         profile, index = source
         which = draws(prepared.program, profile)[index]
         with self.harness.own_work():
-            return _Observed(which, draw_calls(prepared.program, self.settings.seed, which), {})
+            return _Observed(which, draw_calls(prepared.program, self.settings.seed, which, self.harness.device), {})
 
     def _complete(self, whole: Program, observed: _Observed, number: int) -> list[Tensor]:
         """The call's tensors, with its cotangents from now on."""
@@ -88,6 +95,7 @@ class Baseline(Service):
         prepared = self.prepared(program)
         whole = prepared.resized if resized else prepared
         self._observed = None
+        self._sharer.release()
         observed = self._observed = self._drawn(whole, source)
         own = self.compilation(prepared)
         further = Compilation(self.harness, whole.program, self.backend.compile, self.features)
@@ -103,7 +111,9 @@ class Baseline(Service):
                     return self.with_facts(prepared, raised.outcome)
         return None
 
-    def expect(self, program: Program, source: Source, path: Path | None, resized: bool) -> Outcome | None:
+    def expect(
+        self, program: Program, source: Source, path: Path | None, resized: bool, way: Way = "file"
+    ) -> Outcome | None:
         prepared = self.prepared(program)
         whole = prepared.resized if resized else prepared
         observed, self._observed = self._observed or self._drawn(whole, source), None
@@ -119,7 +129,7 @@ class Baseline(Service):
         for call, each in judged:
             call.eager_ulp = each.ref_max_ulp if each.verdict == "match" else None
         if path is not None:  # now, so that the other workers get what judging eager has worked out
-            save(drawn, path)
+            self._sharer.share(drawn, path, way, self.harness.room())
         if len(judged) < count:
             return None
         outcome = self.concluded(prepared, drawn, judged)

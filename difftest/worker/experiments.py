@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from difftest.aten import execute
 from difftest.backend.protocol import Declined, Executable
 from difftest.backend.triage import Blames, Fact, Reproduces, Script
-from difftest.inputs import copies, copy_of
+from difftest.inputs import Draw, copies, copy_of, draw_calls
 from difftest.oracle.judge.evidence import Evidence, evidence
 from difftest.program import Program
 from difftest.results import PASSED, Result
@@ -165,6 +165,19 @@ class FindEvidence(Request[Evidence | None]):
         return evidence(
             service.comparable(seen, call), call.reference, call.eager if service.backend.keeps_layout else None
         )
+
+
+@dataclass(frozen=True)
+class SaveDraw(Request[None]):
+    """Save at `path` the inputs of each call, drawn on the worker's device."""
+
+    program: Program
+    seed: int
+    which: Draw
+    path: Path
+
+    def answer(self, service: Service) -> None:
+        save(draw_calls(self.program, self.seed, self.which, service.harness.device), self.path)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,13 @@ from difftest.inputs.scaling import BUDGET
 from difftest.oracle.expected import Observation
 from difftest.oracle.judge.outputs import comparable
 from difftest.program import Program
-from difftest.results.outcomes import InternalFault, Poisoned
+from difftest.results.outcomes import InternalFault, NoRoom, Poisoned
 from difftest.results.verdicts import Phase
 from difftest.settings import Settings
 from difftest.worker import numerics
+
+# Freeing and allocating again is slow, so torch may keep this much of a GPU's memory between requests.
+_MOST_CACHED = 2**30
 
 
 class BackendRaised(Exception):
@@ -36,6 +39,8 @@ class Harness:
         """Whether an error in a bundled adapter's own code is a fault of difftest, and no verdict."""
         self.is_disturbed = False
         """Whether a case has changed the numeric settings. Threads that started meanwhile may keep them for good."""
+        self.held = 0
+        """By how many bytes its requests have lowered the GPU's free memory."""
         self.paused = 0.0
         """The seconds of all interludes."""
         self._phase: Phase = "being checked"
@@ -110,8 +115,33 @@ class Harness:
             return False
         return True
 
-    def device_memory(self) -> int:
-        return int(torch.cuda.mem_get_info()[1])
+    def device_memory(self) -> tuple[int, int]:
+        """The GPU's free bytes, and all its bytes."""
+        return torch.cuda.mem_get_info()
+
+    def give_back(self, may_keep: int = 0) -> None:
+        """What torch has cached on the GPU is of no use to the other workers."""
+        if self.device == "cuda" and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > may_keep:
+            torch.cuda.empty_cache()
+
+    def room(self) -> int | None:
+        """The GPU's free bytes, once this process has given back most of what it does not use."""
+        self.give_back(_MOST_CACHED)
+        return self.device_memory()[0] if self.device == "cuda" else None
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """Around each request. The GPU may also fail during difftest's own work."""
+        try:
+            before = self.room()
+            yield
+            self.held += (before or 0) - (self.room() or 0)
+        except torch.OutOfMemoryError as error:
+            raise NoRoom(summary(error)) from None
+        except RuntimeError as error:
+            if poisons_device(error):
+                raise Poisoned(summary(error)) from None
+            raise
 
     def arguments(self, program: Program, tensors: Sequence[Tensor]) -> list[Any]:
         """For a program that is called once: a copy of its inputs on the device, its numbers, then any cotangents."""

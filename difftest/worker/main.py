@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from difftest.cache.kernels import use_kernel_cache
 from difftest.errors import UsageError, full_disk
-from difftest.results.outcomes import InternalFault, Poisoned
-from difftest.worker.replies import Answer, DeviceLost, Fault, Progress, Refusal
+from difftest.results.outcomes import InternalFault, NoRoom, Poisoned
+from difftest.worker.replies import Answer, DeviceFull, DeviceLost, Fault, Progress, Refusal
 from difftest.worker.requests import Request
 
 if TYPE_CHECKING:
@@ -33,15 +33,19 @@ class _Channel:
         self._number, message = self._connection.recv()
         return message
 
-    def send(self, reply: Progress | Answer | DeviceLost | Fault | Refusal) -> None:
+    def send(self, reply: Progress | Answer | DeviceLost | DeviceFull | Fault | Refusal) -> None:
         if os.getpid() != self._pid:  # a backend has forked, and its child has come back here
             os._exit(0)
         self._connection.send((self._number, reply))
 
 
-def _reply(request: Request[Any], service: "Service") -> Answer | DeviceLost | Fault | Refusal:
+def _reply(request: Request[Any], service: "Service") -> Answer | DeviceLost | DeviceFull | Fault | Refusal:
     try:
-        return Answer(request.answer(service), service.harness.is_disturbed)
+        with service.harness.request():
+            value = request.answer(service)
+        return Answer(value, service.harness.is_disturbed, service.harness.held)
+    except NoRoom as error:
+        return DeviceFull(str(error))
     except Poisoned as error:
         return DeviceLost(str(error))
     except InternalFault as fault:

@@ -63,6 +63,7 @@ class ExplainModel(Request[Outcome]):
 class TimeModel(Request[Times | Outcome]):
     file: ModelFile
     against_eager: bool
+    on_device: bool = False
 
     def answer(self, service: "Service") -> Times | Outcome:
-        return service.models.time(self.file, self.against_eager)
+        return service.models.time(self.file, self.against_eager, self.on_device)

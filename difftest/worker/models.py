@@ -28,7 +28,7 @@ from difftest.program.models import ModelFile
 from difftest.results.outcomes import InternalFault, Outcome, bad_model
 from difftest.results.times import Times
 from difftest.results.verdicts import FAULTLESS, PASSED, Phase
-from difftest.worker import timing
+from difftest.worker import device_timing, timing
 from difftest.worker.harness import BackendRaised, Harness
 from difftest.worker.plan import Plan
 from difftest.worker.simulated import simulated, simulator_of
@@ -257,6 +257,7 @@ class ModelService:
         outcome.graphs, outcome.graph_breaks = graphs
         outcome.calls, outcome.compile_s = seen.calls, built.seconds
         outcome.ran_as = "\n".join(f"# {note}" for note in compiled.notes) or None
+        outcome.cpu_nodes = built.exported.cpu_nodes() if built.exported else None
         outcome.dense_copies = not compiled.keeps_aliasing
         outcome.code = outcome.code or (compiled.code if outcome.verdict in ("imprecise", "mismatch") else "")
         outcome.draw = None if outcome.verdict == "match" else str(start.which)
@@ -272,7 +273,7 @@ class ModelService:
             found = compare(self.run(built, start, audit), expected, built.compiled)
         return found
 
-    def time(self, file: ModelFile, against_eager: bool) -> Times | Outcome:
+    def time(self, file: ModelFile, against_eager: bool, on_device: bool = False) -> Times | Outcome:
         """The first call, with its backward pass."""
         harness = self.harness
         try:
@@ -284,7 +285,7 @@ class ModelService:
                 sides = [_timed(built.compiled, model, first, built.exported)]
                 sides += [_timed(as_it_is(model), model, first, None)] if against_eager else []
                 flush = timing.cache_flusher(harness.device)
-                return timing.measure(
+                return (device_timing.GPU.measure if on_device else timing.measure)(
                     *(timing.Clock(*side, harness.synchronise, harness.announce, flush) for side in sides)
                 )
         except BackendRaised as raised:

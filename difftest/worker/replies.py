@@ -19,6 +19,8 @@ class Answer:
     value: Any
     is_spent: bool = False
     """The backend has changed the process's numeric settings, so the process should take no other case."""
+    held: int = 0
+    """About how many bytes of its GPU the process has taken since it started."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class Fault:
 @dataclass(frozen=True)
 class DeviceLost:
     """The GPU can run nothing more in this process."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class DeviceFull:
+    """difftest's own work found no room on the GPU."""
 
     cause: str
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from difftest.program import Program, parse_program
 from difftest.results.outcomes import Outcome
+from difftest.results.records import Way
 from difftest.results.times import Times
 from difftest.worker.plan import Plan, Source
 
@@ -46,10 +47,10 @@ class Validate(Request[list[str | None]]):
         return list(map(_baseline(service).problem, self.programs))
 
 
-class DeviceMemory(Request[int]):
-    """The bytes of the worker's GPU."""
+class DeviceMemory(Request[tuple[int, int]]):
+    """The bytes of the worker's GPU that no process holds, and all its bytes."""
 
-    def answer(self, service: "Service") -> int:
+    def answer(self, service: "Service") -> tuple[int, int]:
         return service.harness.device_memory()
 
 
@@ -88,9 +89,11 @@ class Expect(Request[Outcome | None]):
     source: Source
     path: Path | None
     resized: bool = False
+    way: Way = "file"
+    """The best that may be tried. Unless it is a file, the draw lasts until this worker draws again or dies."""
 
     def answer(self, service: "Service") -> Outcome | None:
-        return _baseline(service).expect(self.program, self.source, self.path, self.resized)
+        return _baseline(service).expect(self.program, self.source, self.path, self.resized, self.way)
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,10 @@ class Time(Request[Times | Outcome]):
 
     program: Program
     against_eager: bool
+    on_device: bool = False
 
     def answer(self, service: "Service") -> Times | Outcome:
-        return service.time(self.program, self.against_eager)
+        return service.time(self.program, self.against_eager, self.on_device)
 
 
 class Release(Request[None]):

@@ -8,7 +8,6 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from difftest.aten.shapes import shapes_of, written_inputs
@@ -27,13 +26,13 @@ from difftest.results.hello import Feature
 from difftest.results.outcomes import Outcome
 from difftest.results.times import Times
 from difftest.results.verdicts import JUDGED, PASSED
-from difftest.worker import timing
+from difftest.worker import device_timing, timing
 from difftest.worker.compilation import Compilation
 from difftest.worker.harness import BackendRaised, Harness
 from difftest.worker.models import ModelService
 from difftest.worker.reference_draw import ReferenceCall, ReferenceDraw
+from difftest.worker.sharing import NotShared, receive
 from difftest.worker.simulated import simulated, simulator_of
-from difftest.worker.tensor_files import load
 
 
 class Service:
@@ -81,8 +80,7 @@ class Service:
         self.harness.end_case()
         if self.harness.budget is None:
             gc.collect()
-        if self.harness.device == "cuda":
-            torch.cuda.empty_cache()
+        self.harness.give_back()
 
     def with_cotangents(self, call: Program, inputs: list[Tensor]) -> list[Tensor]:
         """The tensors of one call. Finding the shapes of a backward pass's takes a run of eager."""
@@ -129,8 +127,13 @@ class Service:
 
     def check(self, program: Program, path: Path) -> Outcome:
         prepared = self.prepared(program)
-        drawn: ReferenceDraw = load(path)
-        return self.concluded(prepared, drawn, list(self.outcomes(self.compilation(prepared), drawn.calls)))
+        try:
+            drawn, way = receive(path)
+        except NotShared as error:
+            return Outcome("skipped", f"the draw could not be read: {error}", transient=True, not_shared=True)
+        outcome = self.concluded(prepared, drawn, list(self.outcomes(self.compilation(prepared), drawn.calls)))
+        outcome.shared_through = None if self.harness.device == "cpu" else way
+        return outcome
 
     def concluded(
         self, prepared: Prepared, drawn: ReferenceDraw, found: list[tuple[ReferenceCall, Outcome]]
@@ -168,12 +171,14 @@ class Service:
         executable = self._compilation.latest if self._compilation else None
         outcome.ran_as = prepared.ran_as(*(executable.notes if executable else ()))
         outcome.executed_as = executable.executed_as if executable else None
+        outcome.cpu_nodes = list(executable.cpu_nodes) or None if executable else None
         outcome.dense_copies = not self.backend.keeps_layout
         outcome.compile_s = self._compilation.seconds if self._compilation else None
         return outcome
 
     def _first_call(self, prepared: Prepared) -> list[Tensor]:
-        return self.with_cotangents(prepared.program.at(0), draw(prepared.program, self.settings.seed))
+        inputs = draw(prepared.program, self.settings.seed, device=self.harness.device)
+        return self.with_cotangents(prepared.program.at(0), inputs)
 
     def compile(self, program: Program) -> Outcome | None:
         prepared = self.prepared(program)
@@ -183,7 +188,7 @@ class Service:
             return raised.outcome
         return None
 
-    def time(self, program: Program, against_eager: bool) -> Times | Outcome:
+    def time(self, program: Program, against_eager: bool, on_device: bool = False) -> Times | Outcome:
         """Eager runs the very program that this backend runs."""
         harness, prepared = self.harness, self.prepared(program)
         compilation = self.compilation(prepared)
@@ -208,7 +213,7 @@ class Service:
                     timing.Clock(side, arguments, writes, harness.synchronise, harness.announce, flush)
                     for side in sides
                 )
-                times = timing.measure(*clocks)
+                times = (device_timing.GPU.measure if on_device else timing.measure)(*clocks)
         except BackendRaised as raised:
             return self.with_facts(prepared, raised.outcome)
         moved = call.mode == "eval" and sides[0].executed_as != "view" and timing.traffic(call, shapes_of(call))

@@ -16,7 +16,7 @@ from difftest.results.times import Times
 from difftest.results.verdicts import Phase
 
 # Six pairs are the fewest that give the median a 95% interval.
-_FEWEST, _MOST = 6, 200
+FEWEST, _MOST = 6, 200
 _TIGHT = 1.05
 _TIME_CAP = 0.05
 # An interval this wide shows that something got in the way, so more time is worth its cost.
@@ -69,18 +69,21 @@ class Clock:
         self._tensors = self._arguments()
         self._loaded = self._executable.load(self._tensors)
 
-    def __call__(self) -> float:
+    def __call__(self, mark: Callable[[], object] = lambda: None) -> float:
+        """In microseconds. `mark` is called just before the clock starts and just after it stops."""
         if self._writes:  # repeating an in-place op would drift toward zeros, subnormals or infinities
             self._load()
         if time.perf_counter() - self._announced > _HEARTBEAT:  # --timeout is for one call, not for all of them
             self._announce("being timed")
             self._announced = time.perf_counter()
         self._flush()
+        mark()
         self._synchronise()
         start = time.perf_counter_ns()
         result = self._executable.run(self._loaded)
         self._synchronise()
         elapsed = time.perf_counter_ns() - start
+        mark()
         del result
         return max(elapsed, 1) / 1000
 
@@ -110,12 +113,18 @@ def measure(backend: Callable[[], float], eager: Callable[[], float] | None = No
             samples[clock].append(clock())
         ratios = [theirs / ours for theirs, ours in zip(samples[eager or backend], samples[backend], strict=True)]
         low, high = median_interval(ratios)
-        is_tight = len(ratios) >= 2 * _FEWEST and high <= low * _TIGHT
+        is_tight = len(ratios) >= 2 * FEWEST and high <= low * _TIGHT
         is_late = time.perf_counter() - start > (_LONGER_CAP if high > low * _DISTURBED else _TIME_CAP)
-        if len(ratios) >= _FEWEST and (is_tight or len(ratios) >= _MOST or is_late):
+        if len(ratios) >= FEWEST and (is_tight or len(ratios) >= _MOST or is_late):
             break
-    own = statistics.median(samples[backend])
+    return compared(samples[backend], samples[eager] if eager else None)
+
+
+def compared(backend: Sequence[float], eager: Sequence[float] | None = None) -> Times:
+    """From pairs of times."""
+    own = statistics.median(backend)
     if eager is None:
         return Times(own)
-    theirs = statistics.median(samples[eager])
+    theirs = statistics.median(eager)
+    low, high = median_interval([slow / fast for slow, fast in zip(eager, backend, strict=True)])
     return Times(own, theirs, theirs / own, min(low, theirs / own), max(high, theirs / own))

@@ -1,6 +1,7 @@
 """What counts as a change between two runs."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from stored_runs import result, store
@@ -83,6 +84,16 @@ def test_noise_between_runs_is_no_change(compare, noise):
 def test_a_real_change_of_speed_stands_out_of_the_noise(compare):
     found = compare(noisy(1, 0.05), [timed("0", 2700), timed("1", 300), *noisy(2, 0.05)[2:]])
     assert [(c.case, c.kind, c.regression) for c in found.changes] == [("0", "slower", True), ("1", "faster", False)]
+
+
+def test_a_slower_kernel_shows_on_a_gpu_although_the_call_hides_it(compare):
+    def on_gpu(name, time, **fields):
+        ratio = dict.fromkeys(["kernel_speedup", "kernel_speedup_low", "kernel_speedup_high"], 10 / time)
+        return replace(timed(name, 60 + time, 30), device_time_us=time, eager_device_time_us=10, **ratio, **fields)
+
+    old = [on_gpu(str(n), 10) for n in range(20)]
+    (change,) = compare(old, [on_gpu("0", 30), on_gpu("1", 30, cpu_nodes=["Erf"]), *old[2:]]).changes
+    assert (change.case, change.kind) == ("0", "slower") and "10 us on the GPU, then 30" in change.detail
 
 
 def test_a_wait_for_a_core_is_no_slowdown_where_eager_waits_too(compare):

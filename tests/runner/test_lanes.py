@@ -15,7 +15,7 @@ def test_a_reference_that_runs_out_of_memory_is_not_a_crash_of_eager(how, is_eag
         if isinstance(request, Expect):
             raise WorkerLost(Outcome("crash", "the process was killed", signal=how))
 
-    draws = Draws(SimpleNamespace(call=call), None)
+    draws = Draws(SimpleNamespace(call=call, ways={}), None)
     assert draws.run(("normal", 0), []).verdict == "skipped"
     assert ("eager" in draws.ended) == is_eagers
 

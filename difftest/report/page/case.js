@@ -23,12 +23,15 @@ function verdictTable(results) {
 
 function timingTable(results) {
   const timed = [...new Map(results.filter((r) => r.time_us).map((r) => [r.backend, r])).values()];
+  const onGpu = timed.some((r) => r.device_time_us);
   const rows = timed.map((r) => [
     r.backend, figure(r.time_us), figure(r.eager_time_us), r.speedup ? `${figure(r.speedup)}×` : "–",
-    r.speedup ? `${figure(r.speedup_low)} to ${figure(r.speedup_high)}` : "–", figure(r.gb_per_s), r.compile_s?.toFixed(2) ?? "–",
-    [r.executed_as, r.overhead_only && "call overhead only", r.dense_copies && "on dense copies", r.cached && "cached"].filter(Boolean).join(", "),
+    r.speedup ? `${figure(r.speedup_low)} to ${figure(r.speedup_high)}` : "–",
+    ...(onGpu ? [figure(r.device_time_us), figure(r.eager_device_time_us), r.kernel_speedup ? `${figure(r.kernel_speedup)}×` : "–"] : []),
+    figure(r.gb_per_s), r.compile_s?.toFixed(2) ?? "–",
+    [r.executed_as, r.overhead_only && "call overhead only", r.cpu_nodes && `on the CPU: ${r.cpu_nodes.join(" ")}`, r.dense_copies && "on dense copies", r.cached && "cached"].filter(Boolean).join(", "),
   ]);
-  const headers = ["Backend", ">µs", ">Eager µs", ">Speedup", ">95% interval", ">GB/s", ">Compile s", "Work"];
+  const headers = ["Backend", ">µs", ">Eager µs", ">Speedup", ">95% interval", ...(onGpu ? [">GPU µs", ">Eager GPU µs", ">Kernel speedup"] : []), ">GB/s", ">Compile s", "Work"];
   return rows.length > 0 && [h("h2", {}, "Speed"), table(headers, rows, { id: "timings" })];
 }
 

@@ -85,3 +85,10 @@ sys.exit(2)
 """
     environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+
+
+def test_nodes_that_another_provider_took_are_named():
+    on_cpu = session.configure(Target())
+    opened = session.open_session(session.trivial_model(), on_cpu)
+    assert session.placed_elsewhere(opened, on_cpu) == []
+    assert session.placed_elsewhere(opened, session._settings(Target(device="cuda"))) == ["Neg"]

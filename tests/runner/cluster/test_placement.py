@@ -48,7 +48,7 @@ class GpuWorker:
         return Hello("cuda", "T400" if self.gpu == "7" else "A100")
 
     def call(self, *request):
-        return 2**20
+        return 2**20, 2**20
 
     def stop(self):
         pass
