@@ -62,6 +62,11 @@ def poisons_device(error: BaseException) -> bool:
     return _STICKY.search(_words(error)) is not None
 
 
+def fills_device(error: BaseException) -> bool:
+    """torch's allocator, the driver and NVIDIA's libraries each say so in their own words."""
+    return re.search("CUDA (error: )?out of memory|_STATUS_ALLOC_FAILED", _words(error)) is not None
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether the machine's state at the time may explain it. Libraries and compilers often say so only in words."""
     return isinstance(_unwrapped(error), MemoryError | OSError | ImportError) or bool(_PASSING.search(summary(error)))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difftest.backend.failures import is_out_of_room, is_slip, outcome_of, poisons_device, summary
+from difftest.backend.failures import fills_device, is_out_of_room, is_slip, outcome_of, poisons_device, summary
 from difftest.backend.protocol import Executable
 from difftest.errors import UsageError
 from difftest.inputs import copies
@@ -136,9 +136,9 @@ class Harness:
             before = self.room()
             yield
             self.held += (before or 0) - (self.room() or 0)
-        except torch.OutOfMemoryError as error:
-            raise NoRoom(summary(error)) from None
         except RuntimeError as error:
+            if fills_device(error):
+                raise NoRoom(summary(error)) from None
             if poisons_device(error):
                 raise Poisoned(summary(error)) from None
             raise

@@ -16,6 +16,7 @@ from difftest.runner.gpus import GpuMemory
 from difftest.runner.limits import Memory, Quiet, Short
 from difftest.runner.pool import Pool
 from difftest.settings import BackendSpec, Settings
+from difftest.worker import device_timing, timing
 from difftest.worker.requests import Check
 from difftest.worker.sharing import NotShared, Sharer, receive
 
@@ -71,6 +72,20 @@ def test_a_profiler_that_fails_costs_only_the_devices_times(lane, monkeypatch):
     results = []
     lane.run("case", PROGRAM, (), lambda found, _: results.extend(found))
     assert [(r.verdict, r.speedup > 0, r.kernel_speedup) for r in results] == [("match", True, None)] * 2
+
+
+def test_device_times_reach_the_results(monkeypatch):
+    """The profiler watches the CPU's operators in place of a GPU's kernels."""
+    one = torch.ones(1)
+    monkeypatch.setattr(device_timing, "GPU", device_timing.Profiler("cpu", one.sign_, "aten::sign_"))
+    monkeypatch.setattr(timing, "cache_flusher", lambda _: one.sum)
+    results = []
+    with Pool([BackendSpec("eager")], Settings(device="cpu", values=("normal",), in_process=True)) as pool:
+        pool.start()
+        pool.lane(0).device = "cuda"
+        pool.lane(0).run("case", PROGRAM, (), lambda found, _: results.extend(found))
+    (result,) = results
+    assert result.kernel_speedup == result.eager_device_time_us / result.device_time_us
 
 
 def test_a_reader_has_its_own_copy_and_notices_damage(tmp_path):
