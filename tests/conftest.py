@@ -56,7 +56,8 @@ class Command:
 
     def options(self, args, env):
         """Unless `env` names a cache, the command gets an empty one, and so really runs its programs."""
-        own = {"PYTHONPATH": str(TESTS), "DIFFTEST_CACHE_DIR": str(self._folders.mktemp("cache"))}
+        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        own = {"PYTHONPATH": path, "DIFFTEST_CACHE_DIR": str(self._folders.mktemp("cache"))}
         environment = os.environ | own | {key: str(value) for key, value in (env or {}).items()}
         return {"args": [sys.executable, "-m", "difftest", *map(str, args)], "env": environment, "text": True}
 
