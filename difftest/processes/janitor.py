@@ -1,7 +1,7 @@
 """A process that outlives the coordinator just long enough to end its workers, even after `kill -9`.
 
 It reads `+GROUP` and `-GROUP` lines. When its input closes, it kills the process groups that are left and removes the
-scratch folder. It runs as a script, and imports only the standard library.
+scratch folder, with the shared memory that is linked there. It runs as a script, and imports only the standard library.
 """
 
 import contextlib
@@ -11,8 +11,6 @@ import signal
 import sys
 
 MARKER = "DIFFTEST_WORKER"
-# A link in the scratch folder whose name ends like this points at a file that is removed with it.
-LEFTOVER = ".leftover"
 
 
 def marker(leader: int, scratch: str) -> dict[str, str]:
@@ -50,9 +48,9 @@ def main(scratch: str) -> None:
     for group in groups:
         end(group, scratch)
     for name in os.listdir(scratch) if os.path.isdir(scratch) else ():
-        if name.endswith(LEFTOVER):
-            with contextlib.suppress(OSError):
-                os.unlink(os.readlink(os.path.join(scratch, name)))
+        with contextlib.suppress(OSError):
+            if (target := os.readlink(os.path.join(scratch, name))) == f"/dev/shm/{name}":
+                os.unlink(target)
     shutil.rmtree(scratch, ignore_errors=True)
 
 

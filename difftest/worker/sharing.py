@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from difftest.processes.janitor import LEFTOVER
 from difftest.results.records import WAYS, Way
 from difftest.worker.tensor_files import bytes_of, load, put_together, save, side_by_side, taken_apart
 
@@ -50,8 +49,9 @@ def _on_gpu(size: int, scratch: Path) -> tuple[Tensor, Any]:
     # the count is settled now, and readers get the name of no counter, which torch takes for an owner that has exited.
     UntypedStorage._release_ipc_counter_cuda(counter, slot)
     name = counter.decode().lstrip("/")
-    with contextlib.suppress(FileExistsError):  # a worker is killed, so torch never removes its file of counters
-        (scratch / (name + LEFTOVER)).symlink_to(Path("/dev/shm", name))
+    # A worker ends by being killed, so torch never removes its file of counters. The janitor follows this link.
+    with contextlib.suppress(FileExistsError):
+        (scratch / name).symlink_to(Path("/dev/shm", name))
     return block, (*memory, _NO_COUNTER, 0, event, False)
 
 

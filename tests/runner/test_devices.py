@@ -3,12 +3,13 @@
 import os
 import signal
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from difftest.processes.janitor import LEFTOVER
 from difftest.processes.nursery import Nursery
 from difftest.program import parse_program
 from difftest.runner.draws import Draws
@@ -16,17 +17,27 @@ from difftest.runner.gpus import GpuMemory
 from difftest.runner.limits import Memory, Quiet, Short
 from difftest.runner.pool import Pool
 from difftest.settings import BackendSpec, Settings
-from difftest.worker import device_timing, timing
 from difftest.worker.requests import Check
 from difftest.worker.sharing import NotShared, Sharer, receive
 
 PROGRAM = parse_program("x = T([300, 300], f32)\nr = aten.neg.default(x)\nreturn r")
 OTHER = BackendSpec("compile", argument="eager")
+# In its worker alone, the profiler watches the CPU's operators in place of a GPU's kernels.
+SETUP = """
+import torch
+from difftest.worker import device_timing, timing
+
+one = torch.ones(1)
+device_timing.GPU = device_timing.Profiler("cpu", one.sign_, "aten::sign_")
+timing.cache_flusher = lambda device: one.sum
+"""
 
 
 @pytest.fixture(scope="module")
-def pool():
-    with Pool([BackendSpec("eager"), OTHER], Settings(device="cpu", values=("normal",))) as pool:
+def pool(tmp_path_factory):
+    (setup := tmp_path_factory.mktemp("setup") / "profiled.py").write_text(SETUP)
+    specs = [BackendSpec("eager"), replace(OTHER, setup=(str(setup),))]
+    with Pool(specs, Settings(device="cpu", values=("normal",))) as pool:
         pool.start()
         yield pool
 
@@ -66,26 +77,15 @@ def test_a_file_serves_once_the_other_ways_have_failed_often(lane):
     assert verdicts(lane) == {"match"} and lane.draw_file.stat().st_size > 300 * 300 * 4
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the profiler would work")
-def test_a_profiler_that_fails_costs_only_the_devices_times(lane, monkeypatch):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="eager's profiler would work")
+def test_device_times_reach_the_results_and_a_profiler_that_fails_costs_only_them(lane, monkeypatch):
     monkeypatch.setattr(lane, "device", "cuda")
     results = []
     lane.run("case", PROGRAM, (), lambda found, _: results.extend(found))
-    assert [(r.verdict, r.speedup > 0, r.kernel_speedup) for r in results] == [("match", True, None)] * 2
-
-
-def test_device_times_reach_the_results(monkeypatch):
-    """The profiler watches the CPU's operators in place of a GPU's kernels."""
-    one = torch.ones(1)
-    monkeypatch.setattr(device_timing, "GPU", device_timing.Profiler("cpu", one.sign_, "aten::sign_"))
-    monkeypatch.setattr(timing, "cache_flusher", lambda _: one.sum)
-    results = []
-    with Pool([BackendSpec("eager")], Settings(device="cpu", values=("normal",), in_process=True)) as pool:
-        pool.start()
-        pool.lane(0).device = "cuda"
-        pool.lane(0).run("case", PROGRAM, (), lambda found, _: results.extend(found))
-    (result,) = results
-    assert result.kernel_speedup == result.eager_device_time_us / result.device_time_us
+    assert [(result.verdict, result.speedup > 0) for result in results] == [("match", True)] * 2
+    failed, profiled = results
+    assert failed.kernel_speedup is None
+    assert profiled.kernel_speedup == profiled.eager_device_time_us / profiled.device_time_us
 
 
 def test_a_reader_has_its_own_copy_and_notices_damage(tmp_path):
@@ -108,12 +108,14 @@ def test_a_draw_that_would_crowd_the_device_goes_through_a_file(tmp_path):
     assert receive(tmp_path / "draw")[1] == "file"
 
 
-def test_a_file_that_a_worker_leaves_elsewhere_is_removed(tmp_path):
-    nursery, counters = Nursery(), tmp_path / "counters"
-    counters.touch()
-    (nursery.scratch / f"counters{LEFTOVER}").symlink_to(counters)
+def test_shared_memory_that_a_worker_leaves_is_removed(tmp_path):
+    nursery = Nursery()
+    counters, other = Path("/dev/shm", nursery.scratch.name), tmp_path / "other"
+    for path in (counters, other):
+        path.touch()
+        (nursery.scratch / path.name).symlink_to(path)
     nursery.close()
-    assert not counters.exists()
+    assert other.exists() and not counters.exists()
 
 
 class Holder:
