@@ -75,6 +75,16 @@ def backend(name: str, part: Part) -> Problems:
         part.notes.append(f"a small matmul takes {time_us:,.0f} us")
 
 
+def kernels(part: Part) -> Problems:
+    """The oracle raises no false alarm on the device's own algorithms, and judges each of them."""
+    # The CPU's attention in 16 bits is wrong where a score is infinite, as docs/bugs.md shows.
+    options = ("--mode", "eval,train", *(QUICK if part.device == "cpu" else ["--no-timing"]))
+    run = part.run("run", "eager", "--traces", ROOT / ".ci" / "gpu_kernels.prog", *options)
+    for result in run.of("eager"):
+        if result["verdict"] not in RIGHT + ("inconclusive", "skipped") * (result["values"] == "special"):
+            yield described(result)
+
+
 def faults(part: Part) -> Problems:
     """A wrong result, a segfault and a poisoned context each cost one case, on the backend that has the fault."""
     planted = {"wrong": "mismatch", "segfault": "crash", "poison": "crash"}
@@ -171,6 +181,7 @@ def simulation(part: Part) -> Problems:
 
 PARTS: dict[str, Callable[[Part], Problems]] = {
     **{name: functools.partial(backend, name) for name in ("eager", "inductor", "xla", "onnxruntime")},
+    "kernels": kernels,
     "faults": faults,
     "check": check,
     "triage": triage,
