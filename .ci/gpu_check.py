@@ -46,6 +46,18 @@ def right_and_timed(results: Sequence[Record], device: str) -> Problems:
             yield f"{described(result)}, on {result['device']} and with the speedup {result['speedup']}"
 
 
+def on_the_card(part: Part, result: Record) -> Problems:
+    """What only a GPU's results have."""
+    if result["cpu_nodes"]:
+        yield f"{described(result)}, with {', '.join(result['cpu_nodes'])} on the CPU"
+    elif not result["device_time_us"]:
+        yield f"{described(result)}, but the profiler gave no time on the GPU's own clock"
+    if result["shared_through"] == "file":
+        yield f"{described(result)}, but its inputs came through the disk"
+    elif result["shared_through"]:
+        part.notes.append(f"inputs are shared through the {result['shared_through']}")
+
+
 def backend(name: str, part: Part) -> Problems:
     """It is right on each program, on the device, and is timed."""
     if (device := part.device_for(name)) != part.device:
@@ -67,8 +79,8 @@ def backend(name: str, part: Part) -> Problems:
         raise Stop(f"there are {len(results)} results, not {wanted}")
     yield from right_and_timed(results, device)
     named = {result["name"]: result for result in results if result["values"] == "normal"}
-    if "on the CPU" in (named["pointwise"]["ran_as"] or ""):
-        yield f"pointwise: {named['pointwise']['ran_as']}"
+    if device == "cuda":
+        yield from on_the_card(part, named["pointwise"])
     if name == "inductor" and named["pointwise"]["executed_as"] != "generated":
         yield "pointwise was not generated code"
     if time_us := named["exact-matmul"]["time_us"]:
