@@ -215,7 +215,7 @@ def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Arr
     return [np.take_along_axis(x, order, dimension) for x in operands]
 
 
-def _top_k(x: Array, k: int, axis: int = -1) -> list[Array]:
+def _top_k(x: Array, k: int, axis: int = -1, is_stable: bool = True) -> list[Array]:
     # Floats are in IEEE's total order, which is that of their bits read as sign and magnitude.
     key = x if x.dtype.kind != "f" else np.where(np.signbit(x), ~np.abs(x).view(np.int64), x.view(np.int64))
     order = np.argsort(~key, axis, kind="stable").take(np.arange(k), axis)

@@ -72,6 +72,15 @@ def _variable(var: Any) -> Variable:
     return Variable(tuple(var.aval.shape), var.aval.dtype)
 
 
+def _params(equation: Any) -> Mapping[str, Any]:
+    """JAX 0.11 groups a scan's operands in a tree, where 0.10 counts them."""
+    params: Mapping[str, Any] = equation.params
+    if equation.primitive.name != "scan" or "ft_in" not in params:
+        return params
+    constants, carry, _ = params["ft_in"].unpack()
+    return {**params, "num_consts": len(constants), "num_carry": len(carry)}
+
+
 def _inline(closed: Any, arguments: Sequence[Value], steps: list[Step]) -> list[Value]:
     jaxpr = getattr(closed, "jaxpr", closed)
     values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -91,6 +100,6 @@ def _inline(closed: Any, arguments: Sequence[Value], steps: list[Step]) -> list[
             results = operands
         else:
             results = made = [_variable(var) for var in equation.outvars]
-            steps.append(Step(equation.primitive, operands, equation.params, made))
+            steps.append(Step(equation.primitive, operands, _params(equation), made))
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
