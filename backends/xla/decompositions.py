@@ -89,11 +89,18 @@ def _rnn_gradients(given: dict[str, Any]) -> tuple[Any, ...]:
     return x, hx, cx, [torch.empty_like(weight) for weight in given["weight"]]
 
 
+def _attention_on_cpu(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """torch 2.11's meta kernel gives an f32 logsumexp in f64 too."""
+    output, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(**given)
+    return output, logsumexp.to(get_computation_dtype(output.dtype))
+
+
 SHAPES: dict[OpOverload, Callable[[dict[str, Any]], Any]] = {
     # Its meta kernel hands back the weight buffer that it was given, which would pass for a write to it.
     aten._cudnn_rnn.default: lambda given: aten._cudnn_rnn(**given | {"weight_buf": None}),
     aten._cudnn_rnn_backward.default: _rnn_gradients,
     aten._grouped_mm.default: lambda given: empty_result(aten._grouped_mm.default, given),
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention_on_cpu,
 }
 """Fake results, from the arguments by name, for operators that have a rule but no usable meta kernel."""
 
