@@ -25,7 +25,7 @@ from .lockstep import Diverged, Lockstep
 from .memory import Memory
 
 # As many programs run at once as have this many elements in their blocks.
-_ELEMENTS = 2**16
+_ELEMENTS = 2**17
 _FRONT_END = ("triton.language.core", "triton.language.semantic")
 
 
@@ -40,8 +40,8 @@ def _uniform(scalar: tl.tensor) -> Any:
     data = scalar.handle.data
     if data[0].size > 1:
         raise NotImplementedError("a block is used as a condition")
-    if (data != data.flat[0]).any():
-        raise Diverged
+    if len(data) > 1 and (data != data.flat[0]).any():
+        raise Diverged(data.ravel())
     return data.flat[0]
 
 
@@ -107,18 +107,18 @@ def launch(
     builder = Lockstep(run, memory, grid)
     arguments = {key: _argument(memory, key, *value) for key, value in values.items()}
 
-    def run_all(together: int) -> None:
-        for first in range(0, count, together):
-            builder.programs = np.arange(first, min(first + together, count))
-            kernel(**arguments)
-
+    together = max(1, _ELEMENTS // block)
+    pending = [np.arange(first, min(first + together, count)) for first in reversed(range(0, count, together))]
     try:
         with _interpreting(builder):
-            try:
-                run_all(max(1, _ELEMENTS // block))
-            except Diverged:
-                memory.undo()
-                run_all(1)
+            while pending:
+                builder.programs = pending.pop()
+                try:
+                    kernel(**arguments)
+                    memory.commit()
+                except Diverged as diverged:
+                    memory.undo()
+                    pending += reversed(np.split(builder.programs, diverged.starts))
     except (Declined, Failed, MemoryError):
         raise
     except Exception as error:  # the kernel has been compiled, so it is the interpreter that falls short

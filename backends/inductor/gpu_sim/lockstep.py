@@ -29,7 +29,10 @@ _ATOMICS: dict[Any, Callable[..., Any]] = {
 
 
 class Diverged(Exception):
-    """The programs cannot go on in step."""
+    """The programs cannot go on in step. Neighbours that have the same of these values can."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.starts = 1 + np.flatnonzero(values[1:] != values[:-1])
 
 
 def _like(handle: TensorHandle, data: np.ndarray) -> TensorHandle:
@@ -115,7 +118,7 @@ class Lockstep(Arithmetic):
             pointers.data, value.data, mask.data, self.programs.reshape(-1, *[1] * (value.data.ndim - 1))
         )
         if values.ndim == 1 and len(self.programs) > 1:  # programs talk to one another through scalars
-            raise Diverged
+            raise Diverged(self.programs)
         found, values = np.zeros_like(values), values[active]
         if values.size:
             elements, indices = self._memory.locate(addresses[active], values.dtype, writes=True)

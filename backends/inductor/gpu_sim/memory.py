@@ -28,7 +28,7 @@ class Memory:
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
         self._allocations: list[_Allocation] = []
-        self._before: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._overwritten: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def pointer(self, name: str, tensor: Tensor) -> int:
         self._allocations.append(_Allocation(name, bytes_of(tensor)))
@@ -47,11 +47,15 @@ class Memory:
                 f"the kernel {self._kernel} {'stores to' if writes else 'loads'} element {low if low < 0 else high:,} "
                 f"of {allocation.name}, whose memory has {len(elements):,}"
             )
-        if writes and (address := allocation.data.ctypes.data) not in self._before:
-            self._before[address] = allocation.data, allocation.data.copy()
+        if writes:
+            self._overwritten.append((elements, indices, elements[indices]))
         return elements, indices
 
+    def commit(self) -> None:
+        self._overwritten.clear()
+
     def undo(self) -> None:
-        """Take back every store."""
-        for data, before in self._before.values():
-            data[:] = before
+        """Take back the stores since the last commit."""
+        while self._overwritten:
+            elements, indices, old = self._overwritten.pop()
+            elements[indices] = old
