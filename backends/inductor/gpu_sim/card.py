@@ -1,8 +1,9 @@
-"""What makes torch believe in an H100, far enough to compile for one. No real card is ever touched."""
+"""What makes torch believe in an H100, far enough to compile for one."""
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -36,20 +37,16 @@ H100 = SimpleNamespace(
     shared_memory_per_block_optin=227 * 2**10,
     shared_memory_per_multiprocessor=228 * 2**10,
 )
-_GUARD = """
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>)
-"""
 
 
 @functools.cache
-def _allow_fake_tensors() -> None:
-    """Even a fake CUDA tensor needs a device guard, which a CPU build lacks, and which wants a card in a CUDA build."""
-    if torch.version.cuda is None:
-        with config.patch({"cpp.simdlen": 1, "cpp_cache_precompile_headers": False}):
-            CppCodeCache.load_async(_GUARD, extra_flags=["-Wl,--no-as-needed", "-lc10"])()
-    else:
-        torch._C._ensureCUDADeviceGuardSet()
+def _switch() -> Callable[[bool], object]:
+    """It makes torch's C++ take fake CUDA tensors."""
+    source = Path(__file__).with_suffix(".cpp").read_text()
+    with config.patch({"cpp.simdlen": 1, "cpp_cache_precompile_headers": False}):
+        library: Any = CppCodeCache.load_async(source, extra_flags=["-Wl,--no-as-needed", "-lc10"])()
+    pretend: Callable[[bool], object] = library.pretend
+    return pretend
 
 
 class _MakesOnCpu(TorchFunctionMode):
@@ -71,8 +68,7 @@ def _always(answer: Any) -> Any:
 
 @contextmanager
 def pretending() -> Iterator[None]:
-    _allow_fake_tensors()
-    capability = H100.major, H100.minor
+    switch, capability = _switch(), (H100.major, H100.minor)
     replaced: list[tuple[Any, str, Any]] = [
         (torch.cuda, "is_available", _always(False)),
         (torch.cuda, "_lazy_init", _always(None)),
@@ -97,4 +93,6 @@ def pretending() -> Iterator[None]:
             stack.enter_context(patch.object(owner, name, value))
         # It pads a matrix product if timing that on the card shows a gain.
         stack.enter_context(config.patch(shape_padding=False))
+        stack.callback(switch, False)
+        switch(True)
         yield
