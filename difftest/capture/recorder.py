@@ -20,7 +20,7 @@ from difftest.capture.chains import chains_ending_in
 from difftest.capture.events import Event, Memory, Seen, Use, View
 from difftest.program import ParseError, Program, TensorSpec, format_row
 from difftest.program.operators import operator_name
-from difftest.sources.notation import Inexpressible, obstacle, row_of, spec_of
+from difftest.sources.notation import Inexpressible, is_generator_state, obstacle, row_of, spec_of
 from difftest.sources.values import digest_of
 
 MOST_INTEGERS = 2048
@@ -115,7 +115,7 @@ class Recorder:
             memory.writer = event.number if event else None
 
     def _end(self, event: Event, op: OpOverload, arguments: dict[str, Any], result: Any) -> None:
-        for tensor in tensors_in(result):
+        for tensor in (each for each in tensors_in(result) if not is_generator_state(op, each)):
             if (cause := obstacle(tensor) if _is_real(tensor) else "a meta or fake tensor") is not None:
                 raise Inexpressible(f"it returns {cause}")
         self.rows.setdefault(event.text, Seen((event,))).count += 1
@@ -183,7 +183,8 @@ def _without_generator(
     """A replay has a generator of its own. Where the overload requires the argument, it is None."""
     keywords = {key: value for key, value in kwargs.items() if not isinstance(value, torch.Generator)}
     keywords |= {key: None for key in kwargs if key not in keywords and not parameters(op)[key].has_default_value()}
-    return [None if isinstance(value, torch.Generator) else value for value in args], keywords
+    signed = [value.view(torch.int64) if is_generator_state(op, value) else value for value in args]
+    return [None if isinstance(value, torch.Generator) else value for value in signed], keywords
 
 
 def _is_real(tensor: Tensor) -> bool:

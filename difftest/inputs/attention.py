@@ -1,24 +1,23 @@
 """Fused attention across devices. Each device has operators of its own for the same computation."""
 
 from dataclasses import replace
-from functools import partial
 
-from difftest.aten.tables import Arguments, Table, Trait
+from difftest.aten import with_arguments
+from difftest.aten.attention import MASKS_FROM_LAST, ON_CPU, ON_CUDA, gradient_of
+from difftest.aten.tables import Arguments, Table
 from difftest.inputs.editing import Editor, NotRunnable, Rewrite, rewrite
+from difftest.inputs.efficient_attention import as_efficient
 from difftest.program import Call, Program, Ref, TensorSpec, Value
 
 _FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
-_NATIVE = Trait("_scaled_dot_product_flash_attention_for_cpu*")
 _on_cpu: Table[Rewrite] = Table()
+_on_cuda: Table[Rewrite] = Table()
 
 
 def adapt_attention(program: Program, device: str, notes: list[str]) -> Program:
     if device != "cpu":
-        for call in program.calls:
-            if call.op in _NATIVE:
-                raise NotRunnable(f"{call.op} needs the CPU: capture the model on CUDA to get CUDA's attention calls")
-        return program
+        return rewrite(program, _on_cuda, notes)
     adapted = rewrite(program, _on_cpu, notes)
     # What only CUDA's kernels make or take, such as the state of their generator, goes with them.
     lost = _made(program) - _made(adapted)
@@ -62,24 +61,40 @@ def _saved_misfit(a: Arguments, editor: Editor) -> str | None:
     return None
 
 
-@_on_cpu(_NATIVE.keys)
+@_on_cpu(ON_CPU.keys)
 def _native(call: Call, a: Arguments, editor: Editor) -> None:
     if needed := _misfit(a, editor) or (hasattr(a, "logsumexp") and _saved_misfit(a, editor)):
         raise NotRunnable(f"no valid input: the CPU's attention kernel needs {needed}")
 
 
-def _from_cuda(call: Call, a: Arguments, editor: Editor, masks_from_last: bool = False) -> str:
+@_on_cuda(ON_CPU.keys)
+def _from_cpu(call: Call, a: Arguments, editor: Editor) -> str:
+    _native(call, a, editor)
+    as_efficient(call, a, editor)
+    return "CUDA's efficient attention kernel in place of the CPU's"
+
+
+@_on_cuda(ON_CUDA.keys)
+def _without_dropout(call: Call, a: Arguments, editor: Editor) -> str | None:
+    if not a.dropout_p:
+        return None
+    editor.emit(with_arguments(call, {"dropout_p": 0.0}))
+    return "without dropout, whose mask only the kernel knows"
+
+
+@_on_cpu(ON_CUDA.keys)
+def _from_cuda(call: Call, a: Arguments, editor: Editor) -> str:
     query, key = editor.meta(a.query), editor.meta(a.key)
     if needed := _misfit(a, editor):
         raise NotRunnable(f"{call.op} needs CUDA: the CPU's attention kernel needs {needed}")
     if query is None or key is None or query.dim() != 4:
         raise NotRunnable(f"{call.op} needs CUDA")
-    if masks_from_last and a.is_causal and query.shape[2] != key.shape[2]:
+    if call.op in MASKS_FROM_LAST and a.is_causal and query.shape[2] != key.shape[2]:
         raise NotRunnable(f"{call.op} needs CUDA: its causal mask is aligned with the last key, not with the first")
     op, operands, results = _FORWARD, [a.query, a.key, a.value], 2
     if hasattr(a, "logsumexp"):
-        grad = a.grad_out if hasattr(a, "grad_out") else a.grad_out_
-        op, operands, results = _BACKWARD, [grad, *operands, a.out, _unpadded(a.logsumexp, query.shape[:3], editor)], 3
+        saved = a.out, _unpadded(a.logsumexp, query.shape[:3], editor)
+        op, operands, results = _BACKWARD, [gradient_of(a), *operands, *saved], 3
     options = (("attn_mask", getattr(a, "attn_bias", None)), ("scale", a.scale))
     target = call.target[:results] if isinstance(call.target, tuple) else call.target
     editor.emit(Call(op, (*operands, 0.0, a.is_causal), options, target))
@@ -88,19 +103,7 @@ def _from_cuda(call: Call, a: Arguments, editor: Editor, masks_from_last: bool =
     )
 
 
-_on_cpu(
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
-    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
-)(_from_cuda)
-_on_cpu("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward")(
-    partial(_from_cuda, masks_from_last=True)
-)
-
-
 def _unpadded(logsumexp: Ref, shape: tuple[int, ...], editor: Editor) -> Value:
     """One number for each query. CUDA's kernels pad the rows, or add a dimension."""
-    specs = dict(editor.program.inputs)
-    if logsumexp.name in specs:
-        specs[logsumexp.name] = TensorSpec(tuple(shape), specs[logsumexp.name].dtype)
-        editor.program = replace(editor.program, inputs=tuple(specs.items()))
-    return logsumexp
+    spec = dict(editor.program.inputs).get(logsumexp.name)
+    return editor.declare(logsumexp, TensorSpec(tuple(shape), spec.dtype)) if spec else logsumexp

@@ -166,6 +166,7 @@ def _fill_saved(free: Mapping[str, TensorSpec], step: Step, tensors: dict[str, T
         return []
     names = {argument: value.name for argument, value in vars(recorded(step.call)).items() if isinstance(value, Ref)}
     values = vars(step.arguments).copy()
+    names = {argument: name for argument, name in names.items() if isinstance(values[argument], Tensor)}
     for argument, name in names.items():
         # What an earlier call computes is not known yet. Any values of its shape give saved tensors that are valid.
         meta = values[argument]

@@ -7,7 +7,7 @@ from typing import Any
 from difftest.aten import bind, resolve
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import Arguments, Table
-from difftest.program import Call, Program, Ref, Symbol, Value
+from difftest.program import Call, Program, Ref, Symbol, TensorSpec, Value
 
 
 class NotRunnable(Exception):
@@ -19,14 +19,17 @@ class Editor:
 
     def __init__(self, program: Program) -> None:
         self.program = replace(program, calls=())
-        self._original = program
+        self.original = program
 
     def emit(self, call: Call) -> None:
         self.program = replace(self.program, calls=(*self.program.calls, call))
 
+    def fresh_name(self, stem: str) -> str:
+        return replace(self.original, calls=self.original.calls + self.program.calls).fresh_name(stem)
+
     def temporary(self, op: str, *args: Value, **kwargs: Value) -> Ref:
         """Emit a call whose result gets a new name."""
-        name = replace(self._original, calls=self._original.calls + self.program.calls).fresh_name("t")
+        name = self.fresh_name("t")
         self.emit(Call(op, args, tuple(kwargs.items()), name))
         return Ref(name)
 
@@ -34,14 +37,20 @@ class Editor:
         """The meta tensor behind a name; None if it is unknown, or if the value is no name."""
         return Shapes(self.program).names[value.name] if isinstance(value, Ref) else None
 
+    def sole_input(self, value: Ref) -> TensorSpec | None:
+        """The value's declaration, if it is an input that nothing else uses."""
+        uses = [name for call in self.original.calls for name in call.uses] + list(self.original.outputs)
+        return dict(self.program.inputs).get(value.name) if uses.count(value.name) == 1 else None
+
+    def declare(self, value: Ref, spec: TensorSpec) -> Ref:
+        """Give an input another declaration."""
+        self.program = replace(self.program, inputs=tuple((dict(self.program.inputs) | {value.name: spec}).items()))
+        return value
+
     def cast(self, value: Ref, dtype: str) -> Ref:
         """The value in another dtype. An input that nothing else uses is simply declared with it."""
-        specs = dict(self.program.inputs)
-        uses = [name for call in self._original.calls for name in call.uses] + list(self._original.outputs)
-        if value.name in specs and uses.count(value.name) == 1:
-            specs[value.name] = replace(specs[value.name], dtype=dtype)
-            self.program = replace(self.program, inputs=tuple(specs.items()))
-            return value
+        if spec := self.sole_input(value):
+            return self.declare(value, replace(spec, dtype=dtype))
         return self.temporary("aten._to_copy.default", value, dtype=Symbol(dtype))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from difftest.aten.attention import CUDA_FORWARD
 from difftest.aten.shapes import Shapes, Step
 from difftest.aten.tables import Arguments, Table
 from difftest.program import Program, Ref
@@ -43,6 +44,12 @@ def _batch_norm(a: Arguments) -> Sequence[bool]:
 def _nll_loss(a: Arguments) -> Sequence[bool]:
     """The total weight serves the mean alone; without a reduction, kernels differ in whether they fill it."""
     return [True, a.reduction != 0]
+
+
+@_defined(CUDA_FORWARD.keys)
+def _attention(a: Arguments) -> Sequence[bool]:
+    """The logsumexp is filled only on request. The rest, such as the generator's state, is for the backward kernel."""
+    return [True, getattr(a, "compute_log_sumexp", True), *[False] * (7 if hasattr(a, "return_debug_mask") else 2)]
 
 
 def _wanted(step: Step, count: int) -> list[bool]:

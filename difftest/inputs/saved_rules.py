@@ -4,11 +4,14 @@ A rule gets the arguments, with the values drawn so far, and returns better ones
 from the values that were drawn in its place.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from difftest.aten.attention import CUDA_BACKWARD, Attention
 from difftest.aten.tables import Arguments, Table
 
 aten = torch.ops.aten
@@ -106,6 +109,16 @@ def _attention(a: Arguments) -> Saved:
         _wide(a.query), _wide(a.key), _wide(a.value), 0.0, a.is_causal, attn_mask=mask, scale=a.scale
     )
     return {"out": out, "logsumexp": logsumexp}
+
+
+def _cuda_attention(op: str, a: Arguments) -> Saved:
+    wide = {name: _wide(v) if isinstance(v, Tensor) and v.is_floating_point() else v for name, v in vars(a).items()}
+    out, logsumexp = Attention(op, Arguments(**wide)).forward()
+    return {"out": out, "logsumexp": aten.pad(logsumexp, (0, a.logsumexp.shape[2] - out.shape[2]), value=math.inf)}
+
+
+for _op in CUDA_BACKWARD:
+    saved_rules(_op.removeprefix("aten."))(partial(_cuda_attention, _op))
 
 
 @saved_rules("_fused_rms_norm_backward")

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from difftest.aten import attention
 from difftest.aten.tables import Arguments, Table
 from difftest.inputs.tensors import restride
 from difftest.program import TensorSpec
@@ -79,13 +80,7 @@ def _grouped_mm(a: Arguments, s: Sizer) -> Plan:
     return {"self": [*groups, m, k][-a.self.dim() :], "mat2": [*groups, k, n][-a.mat2.dim() :], "offs": groups}
 
 
-@shape_rules(
-    " ".join(
-        f"_scaled_dot_product_{kernel}{suffix}"
-        for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-        for suffix in ("", "_backward")
-    )
-)
+@shape_rules(f"{attention.ON_CPU.keys} {attention.ON_CUDA.keys}")
 def _attention(a: Arguments, s: Sizer) -> Plan:
     """The head size stays, and so does the number of query heads for each key head."""
     batch, heads = s(a.query.shape[0], "batch"), s(a.key.shape[1], "heads", least=2)
@@ -99,6 +94,8 @@ def _attention(a: Arguments, s: Sizer) -> Plan:
         elif tensor.dim() > 2:
             lead = [batch, heads, keys] if name in ("key", "value") else rows
             plan[name] = [*lead, *(_pinned(s, size) for size in tensor.shape[3:])]
+    if hasattr(a, "grad_input_mask"):  # only the efficient kernel has that, and it reads its logsumexp in whole blocks
+        plan["logsumexp"] = [*rows[:2], queries + -queries % attention.ROW_BLOCK]
     return plan
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from difftest.aten import attention
 from difftest.aten.foreach import foreach_operators, single_calls
 from difftest.aten.tables import Arguments, Table, named
 from difftest.inputs.domains import Between, Distinct, Domain, Ends, Indices, Offsets, Ordinary, is_inexact
@@ -31,9 +32,7 @@ _FIXED: dict[str, Domains] = {
     "xlogy": {"other": _POSITIVE},
     "reciprocal": {"self": Between(0.25, 4, signed=True)},
     "addcdiv": {"tensor2": Between(0.25, 4, signed=True)},
-    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward": {
-        "attn_mask": _MASKED
-    },
+    f"{attention.ON_CPU.keys} {attention.ON_CUDA.keys}": {"attn_mask": _MASKED, "attn_bias": _MASKED},
     "_safe_softmax": {"self": _MASKED},
     "prod cumprod": {"self": Between(0.9, 1.1, signed=True)},
     "round floor ceil trunc frac": {"self": _WIDE},

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import bind, resolve, traits
+from difftest.aten.attention import in_any_dtype
 from difftest.aten.interpret import Step, arguments, assign, tensors_in
 from difftest.aten.tables import Trait
+from difftest.inputs.asserts import checked_operands
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copy_of
 from difftest.models.recording import Recording
@@ -84,7 +86,7 @@ def exact(
 
         wide, _ = widen(op, (args, kwargs), dtype_of, declared, others=False)
         chosen = as_recorded(op, wide, dtype_of)
-        result = grouped_product(bind(op, *wide)) if op in _GROUPED else op(*wide[0], **wide[1])
+        result = grouped_product(bind(op, *wide)) if op in _GROUPED else in_any_dtype(op)(*wide[0], **wide[1])
         if chosen is not None:
             result.copy_(chosen)
         if op in traits.UNINITIALISED:
@@ -98,5 +100,5 @@ def exact(
         changes[name](tensor) if name in changes else tensor
         for (name, _), tensor in zip(program.inputs, recording.inputs, strict=True)
     ]
-    with f64_by_default(device := device_of(recording)):
+    with f64_by_default(device := device_of(recording)), checked_operands(program, device):
         return tensors_in(stream(program, inputs, device, step))

@@ -19,7 +19,7 @@ from difftest.inputs.tensors import copies, copy_of, storage_of
 from difftest.oracle.exemptions import RANDOM
 from difftest.oracle.rules.latitude import latitude
 from difftest.program import Call, Program, Ref
-from difftest.sources.notation import Inexpressible, call_of, obstacle, spec_of
+from difftest.sources.notation import Inexpressible, call_of, is_generator_state, obstacle, spec_of
 
 Sampler = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
 _MOVES_MEMORY = Trait("set_.* resize_.* resize_as_.*")
@@ -121,7 +121,12 @@ class Recorder(TorchDispatchMode):
             self._flaw = self._flaw or f"it calls {op}, which takes a function"
             return op(*args, **kwargs)
         operands = tensors_in([list(args), list(kwargs.values())])
-        if op in _SAME_TENSOR or op.namespace in ("profiler", "prim") or not self._can_hold(operands):
+
+        def held(tensors: list[Tensor]) -> list[Tensor]:
+            """Without dropout, only the kernel that made a generator's state passes it on, so it is no input."""
+            return [t for t in tensors if not is_generator_state(op, t) or bind(op, args, kwargs)["dropout_p"]]
+
+        if op in _SAME_TENSOR or op.namespace in ("profiler", "prim") or not self._can_hold(held(operands)):
             return op(*args, **kwargs)
         arguments = bind(op, args, kwargs)
         is_random = latitude(op, arguments) is RANDOM
@@ -141,7 +146,7 @@ class Recorder(TorchDispatchMode):
             return result
         if op in _MOVES_MEMORY and not self._is_only_sized(op, layout):
             self._flaw = self._flaw or f"it calls {op}"
-        if not self._can_hold(tensors_in(result)):
+        if not self._can_hold(held(tensors_in(result))):
             return result
         if is_random:
             self._drawn(op, args, result, targets)

@@ -43,12 +43,20 @@ class Precision:
     stored_unit: float = 0.0
     stored_smallest: float = 0.0
     """The relative and absolute error of rounding to the call's own dtype."""
+    stored_largest: float = math.inf
+    on_gpu: bool = False
+    """Whether its convolutions and matmuls are those of a GPU's libraries."""
 
 
 def precision(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     """For a call whose narrowest floating dtype is `dtype`."""
     stored = torch.finfo(dtype)
-    return replace(_working(arithmetic, dtype), stored_unit=stored.eps / 2, stored_smallest=stored.tiny * stored.eps)
+    return replace(
+        _working(arithmetic, dtype),
+        stored_unit=stored.eps / 2,
+        stored_smallest=stored.tiny * stored.eps,
+        stored_largest=stored.max,
+    )
 
 
 def _working(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:

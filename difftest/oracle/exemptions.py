@@ -18,6 +18,8 @@ class CounterTest:
     """One that fails all the same."""
     dtype: str | None = None
     """Of those two, if it is not eager's."""
+    on_gpu: bool = False
+    """Whether the right answer passes only there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,6 +244,59 @@ ROUNDED_OPERAND = _exemption(
     "A kernel may convert it to that dtype, to f32, or not at all",
     "A result no further off than those. A factor or divisor outside the range of 16 bits is kept, as in eager",
     CounterTest("x = T([1], f16, values=[1]); r = aten.sub.Tensor(x, 1.0001)", right=[0], wrong=[0.001]),
+)
+TRANSFORMED_CONVOLUTION = _exemption(
+    "transformed-convolution",
+    "On a GPU, a convolution in f32 or f16 with no stride or dilation and a kernel of several elements, and its "
+    "backward",
+    "Winograd's algorithm and the FFT round at the size of a tile's largest value, and spread NaN over the tile",
+    "A value within [that rounding](#on-a-gpu). Only in an image and channel that such a value feeds may it be NaN or "
+    "infinite instead",
+    CounterTest(
+        "x = T([2, 1, 3], f32, values=[nan, 1, 2, 3, 4, 5]); w = T([1, 1, 2], f32, values=[1]); "
+        "r = aten.convolution.default(x, w, None, [1], [0], [1], False, [0], 1)",
+        right=[nan, nan, 7, 9],
+        wrong=[nan, nan, nan, 9],
+        on_gpu=True,
+    ),
+)
+BIAS_AFTER_ROUNDING = _exemption(
+    "bias-after-rounding",
+    "On a GPU, a 16-bit convolution with a bias",
+    "Eager adds the bias after cuDNN has rounded the sum",
+    "The result within one rounding of that sum, or the infinity to which it overflows",
+    CounterTest(
+        "x = T([1, 2, 1], f16, values=[2048, 0.5]); w = T([1, 2, 1], f16, values=[1]); "
+        "b = T([1], f16, values=[-2048]); r = aten.convolution.default(x, w, b, [1], [0], [1], False, [0], 1)",
+        right=[0],
+        wrong=[700],
+        on_gpu=True,
+    ),
+)
+SPLIT_K = _exemption(
+    "split-k",
+    "On a GPU, a 16-bit matmul whose sums have 128 terms or more",
+    "cuBLAS may split a sum, and round each part to 16 bits",
+    "The result within [that rounding](#on-a-gpu), or what follows from a part that overflows",
+    CounterTest(
+        "a = T([1, 129], f16, values=[1]); b = T([129, 1], f16, values=[64, -64, 0.01]); r = aten.mm.default(a, b)",
+        right=[0.5],
+        wrong=[700],
+        on_gpu=True,
+    ),
+)
+EMPTY_ROW = _exemption(
+    "empty-row",
+    "The logsumexp that CUDA's attention kernels save for a query whose keys are all hidden",
+    "It is 0 from one kernel, and an infinity from another",
+    "0 or a value that is not finite, and zeros as that query's output and gradient",
+    CounterTest(
+        "q = T([1, 1, 2, 8], f16, values=[0]); k = T([1, 1, 1, 8], f16); "
+        "o, r, a, b, c, d, e, f, g = aten._scaled_dot_product_flash_attention.default(q, k, k, 0.0, True)",
+        right=[inf, 0],
+        wrong=[7, 0],
+        on_gpu=True,
+    ),
 )
 
 

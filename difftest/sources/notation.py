@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from difftest.aten import SHORT_NAMES, bind, traits
+from difftest.aten import SHORT_NAMES, attention, bind, traits
 from difftest.program import Call, Program, Ref, Symbol, TensorSpec
 from difftest.program.literals import CONSTANTS
 from difftest.program.model import dense_strides
@@ -27,6 +27,11 @@ def obstacle(tensor: Tensor) -> str | None:
     if tensor.dtype not in SHORT_NAMES:
         return f"a tensor of {tensor.dtype}"
     return "a tensor of zeros without memory" if tensor._is_zerotensor() else None
+
+
+def is_generator_state(op: OpOverload, value: Any) -> bool:
+    """Flash attention hands it to its backward in u64, which programs lack. Without dropout nothing reads it."""
+    return op in attention.ON_CUDA and isinstance(value, Tensor) and value.dtype == torch.uint64
 
 
 def spec_of(tensor: Tensor) -> TensorSpec:

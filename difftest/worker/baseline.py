@@ -10,6 +10,7 @@ from difftest.aten import InvalidCall
 from difftest.backend.failures import is_transient, poisons_device, summary
 from difftest.backend.protocol import Backend
 from difftest.inputs import Draw, NotRunnable, Prepared, copies, draw_calls, draws, validate
+from difftest.inputs.asserts import checked_operands
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.preparing import nbytes_of
 from difftest.oracle.expected import Observation
@@ -102,8 +103,9 @@ class Baseline(Service):
         for number in range(whole.program.times_called):
             is_own = number < prepared.program.times_called
             try:
-                tensors = self._complete(whole.program, observed, number)
-                observed.seen[number] = (own if is_own else further).observe(number, tensors)
+                with checked_operands(whole.program, self.harness.device):
+                    tensors = self._complete(whole.program, observed, number)
+                    observed.seen[number] = (own if is_own else further).observe(number, tensors)
             except BackendRaised as raised:
                 # A size that difftest chose, and that eager rejects, is left out.
                 if is_own:

@@ -82,8 +82,7 @@ def test_cuda_attention_runs_on_the_cpu_kernel(bench):
     row = f"{operands('f16')}o = T([1, 4, 24, 32], f16); r = {cuda}_backward(q, q, k, v, None, o, "
     row += f"T([1, 4, 32], f32), T([], i64), T([], i64), {rest}"
     for text in (chain, row):
-        assert "without dropout" in prepare(program(text), "cpu").ran_as()
-        assert prepare(program(text), "cuda").ran_as() is None
+        assert all("without dropout" in prepare(program(text), device).ran_as() for device in ("cpu", "cuda"))
         case = bench(text)
         assert [tensor.shape for tensor in case.run().outputs] == [tensor.shape for tensor in case.inputs[:3]]
         assert case.verdict(*case.run().outputs) in ("match", "imprecise")
@@ -92,7 +91,8 @@ def test_cuda_attention_runs_on_the_cpu_kernel(bench):
 @pytest.mark.parametrize(
     ("call", "device", "reason"),
     [
-        (f"{FLASH}(q, k, v)", "cuda", "needs the CPU"),
+        (f"{FLASH}({', '.join(['T([1, 2, 4, 8], f64)'] * 3)})", "cuda", "no f64"),
+        (f"{FLASH}({', '.join(['T([1, 2, 4, 6], f32)'] * 3)})", "cuda", "a multiple of 16 bytes"),
         (f"{FLASH}(T([1, 3, 24, 32], f16), k, v)", "cpu", "no valid input"),
         (f"{FLASH}(T([1, 4, 24, 32], f16, stride=(3072, 768, 1, 24)), k, v)", "cpu", "no valid input"),
         (f"{FLASH}_backward(q, q, k, v, k, T([1, 4, 24], f32), 0.0, False)", "cpu", "an output of its shape"),

@@ -20,7 +20,9 @@ def answer(case, values, dtype=None):
     return elements.repeat(like.numel() // len(values)).view(like.shape)
 
 
-@pytest.mark.parametrize("exemption", EXEMPTIONS, ids=lambda exemption: exemption.id)
+@pytest.mark.parametrize(
+    "exemption", [each for each in EXEMPTIONS if not each.counter_test.on_gpu], ids=lambda exemption: exemption.id
+)
 def test_counter_test(bench, exemption):
     test = exemption.counter_test
     case = bench(test.program + "; return r")

@@ -78,6 +78,7 @@ c10::Storage lend(const c10::Storage& owner, c10::Device device) {
 
 Tensor laid_out_like(const Tensor& model, c10::Storage storage) {
   c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::PrivateUse1);
+  if (model._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
   tensor._set_conj(model.is_conj());
@@ -216,4 +217,13 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   }
   for (const auto& name : names)
     library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+}
+
+// The CPU's copy resolves these bits. Resolving them first would take a copy, and so never end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, Negative, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
 }

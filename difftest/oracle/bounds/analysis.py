@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from difftest.aten import bind, functional, traits
+from difftest.aten.attention import in_any_dtype
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
@@ -91,7 +92,7 @@ class Analysis(TorchDispatchMode):
         arguments = bind(op, args, kwargs)
         targets = written_tensors(op, arguments)
         if is_unconstrained(op, arguments):
-            return self._unconstrained(op, arguments, op(*args, **kwargs), targets)
+            return self._unconstrained(op, arguments, in_any_dtype(op)(*args, **kwargs), targets)
         if len(targets) == 1 and traits.is_in_place(op) and (pure := functional(op)) is not None:
             result = self.apply(pure, args, kwargs)
             targets[0].copy_(result)

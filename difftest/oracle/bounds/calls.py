@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
-from difftest.aten import bind, flatten
+from difftest.aten import attention, bind, flatten
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.domains import is_inexact
@@ -24,6 +24,7 @@ from difftest.oracle.scans import is_equal, is_finite
 _FROM_FORMULA = Table(
     {
         "_grouped_mm": "It has no f64 kernel.",
+        attention.ON_CUDA.keys: "They have no f64 kernels.",
         "_cdist_forward": "Its kernel may use a matmul, which cancels even in f64, and loses a NaN if p is infinite.",
         "_pdist_forward": "Its kernel loses a NaN if p is infinite.",
         "ldexp": "Its kernel wraps an exponent that is past 32 bits.",

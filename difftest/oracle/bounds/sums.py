@@ -14,7 +14,7 @@ from torch import Tensor
 from difftest.aten.tables import Arguments, Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import Precision, all_finite
-from difftest.oracle.bounds import elementwise, opaque
+from difftest.oracle.bounds import elementwise, gpu_sums, opaque
 from difftest.oracle.bounds.operation import Alternatives, Key, Operation, Rule
 from difftest.oracle.exemptions import BAG_WITH_NAN, OVERFLOW, UNDEFINED, ZERO_TIMES_INFINITY
 from difftest.oracle.ledger import OPEN
@@ -95,6 +95,8 @@ class Sum:
                     bounds[position] = operation.ledger.either_not_finite(bound, unsure)
         if self.finish:
             self.finish(operation, bounds)
+        if precision.on_gpu and (widen := gpu_sums.RULES.get(operation.op)):
+            widen(operation, bounds, squares)
         return bounds
 
 

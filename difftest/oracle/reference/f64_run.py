@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
-from difftest.aten import bind, execute, flatten, resolve, traits
+from difftest.aten import attention, bind, execute, flatten, resolve, traits
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import Trait
@@ -39,7 +39,7 @@ _SCALED_PRODUCTS = Trait("addmm addmv addbmm baddbmm")
 # A 16-bit sum inside these would make the bounds so wide that they excused anything.
 _STATISTICS = Trait(
     f"{SAVES_STATISTICS.keys} var std var_mean std_mean _softmax _log_softmax _safe_softmax _fused_rms_norm "
-    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
+    f"{attention.ON_CPU.keys} {attention.ON_CUDA.keys}"
 )
 # A norm that multiplies its operands before it normalises them overflows much earlier than its formula does.
 _NORMS = Trait("*_norm*")
@@ -175,7 +175,7 @@ class F64Run:
         arguments = bind(op, args, kwargs)
         operands = tensors_in(list(arguments.values()))
         narrowest = self._narrowest(declared, operands)
-        limits = self._limits(op, narrowest)
+        limits = self._limits(op, narrowest, operands)
         self._allow_overflow(op, operands, arguments.get("alpha"), limits, narrowest)
         analysis = Analysis(self._ledger, limits, [each for each in self._input_storages if each not in self._written])
         is_read_later, targets = self._is_read_later(index), written_tensors(op, arguments)
@@ -257,14 +257,14 @@ class F64Run:
                 return max(floats, key=lambda dtype: torch.finfo(dtype).eps)
         return torch.float32
 
-    def _limits(self, op: OpOverload, dtype: torch.dtype) -> Precision:
+    def _limits(self, op: OpOverload, dtype: torch.dtype, operands: list[Tensor]) -> Precision:
         limits = precision(self._arithmetic, dtype)
         if op in _STATISTICS and torch.finfo(dtype).bits < 64:
             return replace(limits, sum_unit=limits.fine_unit)
         if op in traits.CASTS:
             # A cast has no intermediate to overflow: what does not fit must become infinite.
             return replace(limits, largest=math.inf)
-        return limits
+        return replace(limits, on_gpu=not all(tensor.is_cpu for tensor in operands))
 
     def _allow_overflow(
         self, op: OpOverload, operands: list[Tensor], alpha: Any, limits: Precision, dtype: torch.dtype

@@ -10,14 +10,17 @@ from torch import Tensor
 from difftest.aten import bind, resolve, traits
 from difftest.aten.foreach import unrolled
 from difftest.aten.interpret import arguments
+from difftest.inputs.asserts import checked_operands
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import Arithmetic, kept
 from difftest.oracle.bounds.elementwise import is_elementwise
+from difftest.oracle.exemptions import EMPTY_ROW
 from difftest.oracle.expected import Expected, Positions, Reference
 from difftest.oracle.ledger import OPEN
 from difftest.oracle.reference import compute
 from difftest.oracle.reference.noisy_runs import CHOOSES, NoisyRuns, Unmeasurable, address, moves
 from difftest.oracle.reference.spoiling import spoilt
+from difftest.oracle.rules.answers import Answers
 from difftest.oracle.rules.positions import positions
 from difftest.oracle.sizes import sample, typical
 from difftest.program import Call, Program, Ref
@@ -59,14 +62,16 @@ def reference(
     arithmetic: Arithmetic = Arithmetic.SOUND,
 ) -> Reference:
     """`dtypes` are those of eager's outputs, if it gave any. Raises whatever the operators raise."""
-    return _reference(program, inputs, torch.device(device), dtypes, arithmetic, None)
+    with checked_operands(program, device):
+        return _reference(program, inputs, torch.device(device), dtypes, arithmetic, None)
 
 
 def loosened(known: Reference, device: torch.device, arithmetic: Arithmetic) -> Reference:
     """The reference under another arithmetic."""
     dtypes = [expected.dtype for expected in known.outputs]
     loose = None if known.is_measured else _LOOSE_IF_IMPRECISE
-    found = _reference(known.program, known.inputs, device, dtypes, arithmetic, loose)
+    with checked_operands(known.program, device):
+        found = _reference(known.program, known.inputs, device, dtypes, arithmetic, loose)
     for new, old in zip(found.tensors, known.tensors, strict=True):
         bound = None if old.bound is None else old.bound.to(device)
         if old.spread is not None and new.spread is None:
@@ -109,6 +114,10 @@ def _reference(
         _with_ties(each, choices[n][0], sources[n]) if n in choices else _tightened(each, measures[n], loose)
         for n, each in enumerate(analysed.outputs)
     ]
+    for new, old in zip(outputs, analysed.outputs, strict=True) if EMPTY_ROW.id in analysed.exemptions else ():
+        if isinstance(old, Answers) and old.escapes is not None and new is not old and new.bound is not None:
+            # The runs know only one of the values that an empty row's logsumexp may have.
+            new.bound = new.bound.masked_fill(old.escapes.bool() & (old.value == 0), OPEN)
     written = {n: _tightened(each, measures[count + n], loose) for n, each in analysed.written.items()}
     return replace(analysed, outputs=outputs, written=written)
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import bind, execute, flatten, traits
+from difftest.aten.attention import ON_CUDA, in_any_dtype
 from difftest.aten.interpret import Step, tensors_in, written_tensors
 from difftest.aten.shapes import shapes_of
-from difftest.aten.tables import Trait
+from difftest.aten.tables import Trait, named
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copies, storage_of
 from difftest.oracle.arithmetic import Arithmetic, Precision, precision, widened
-from difftest.oracle.bounds import elementwise
+from difftest.oracle.bounds import elementwise, gpu_sums
 from difftest.oracle.reference.f64_arguments import Call, as_recorded, first_cast, widen
 from difftest.oracle.reference.f64_run import f64_by_default
 from difftest.program import Program
@@ -295,6 +296,8 @@ class NoisyRuns:
             plan.inner = max(working, _accumulated(op, operands, made[0], limits))
             if op in _ATTENTION or first_cast(op, call) not in (None, *plan.dtypes[:1]):
                 plan.inner = max(plan.inner, limits.stored_unit)
+            if not made[0].is_cpu:
+                plan.inner = max(plan.inner, gpu_sums.operand_error(op, named(op, *call), limits))
         for position, tensor in floats.items():
             size = self._error_size(op, call, operands, tensor, working)
             drift = (alternatives[0] - tensor).nan_to_num_(0.0, 0.0, 0.0) if alternatives else None
@@ -354,13 +357,14 @@ def _adapted(plan: _Plan, op: OpOverload, args: list[Any], kwargs: dict[str, Any
     wide, alternatives = widen(op, (args, kwargs), dtype_of, plan.declared)
     before, after = (flatten([call[0], list(call[1].values())]) for call in ((args, kwargs), wide))
     chosen = as_recorded(op, wide, dtype_of)
-    result = op(*wide[0], **wide[1])
+    result = in_any_dtype(op)(*wide[0], **wide[1])
     if chosen is not None:
         result.copy_(chosen)
     if op in traits.UNINITIALISED:
         storage_of(result).zero_()
     is_same = len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True))
-    return result, alternatives, chosen is not None or op in traits.UNINITIALISED or not is_same
+    is_plain = is_same and chosen is None and op not in traits.UNINITIALISED and op not in ON_CUDA
+    return result, alternatives, not is_plain
 
 
 def _targets(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:

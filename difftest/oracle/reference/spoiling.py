@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from difftest.aten import bind, flatten, traits
+from difftest.aten import attention, bind, flatten, traits
 from difftest.aten.interpret import written_tensors
 from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
@@ -62,6 +62,9 @@ class _Marks:
         arguments, operands = bind(op, args, kwargs), operands_of(args, kwargs)
         takes_masks = moves(op) or op in _TAKES_MASKS
         marks = [self.of(tensor, dtype, takes_masks) for tensor, dtype in zip(operands, dtypes, strict=True)]
+        for tensor, mark in zip(operands, marks, strict=True) if op in attention.CUDA_BACKWARD else ():
+            if tensor is arguments["logsumexp"]:  # nothing depends on the infinities that pad it
+                mark[:, :, arguments["query"].shape[2] :] = False
         marked = [(tensor, mark) for tensor, mark in zip(operands, marks, strict=True) if mark.any()]
         had_infinity = takes_masks and any(tensor.isinf().any() for tensor in operands)
         is_open = is_unconstrained(op, arguments) or self._is_undefined(index, op, args, kwargs)

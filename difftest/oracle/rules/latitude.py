@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from difftest.aten import traits
+from difftest.aten import attention, traits
 from difftest.aten.tables import Table, Trait
 from difftest.oracle.exemptions import NEAR_TIES, NOT_UNIQUE, RANDOM, STATISTICS, TIES, UNINITIALISED, Exemption
 
@@ -27,7 +27,7 @@ _DROPOUTS = Trait("*dropout*")
 
 
 def latitude(op: OpOverload, arguments: Mapping[str, Any]) -> Exemption | None:
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if torch.Tag.nondeterministic_seeded in op.tags or op in attention.CUDA_BACKWARD:
         rate = arguments.get("p") if op in _DROPOUTS else arguments.get("dropout_p", arguments.get("dropout"))
         if rate != 0 and arguments.get("train", arguments.get("training")) is not False:
             return RANDOM
