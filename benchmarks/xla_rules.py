@@ -1,4 +1,5 @@
 """Check the XLA rules against eager on OpInfo's samples: in f64 and c128, and exactly for integers and booleans.
+Each sample must also lower for CUDA, which needs no GPU.
 
     python benchmarks/xla_rules.py [--op GLOB] [--per-op N] [--log FILE]
 
@@ -13,9 +14,11 @@ import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -27,8 +30,10 @@ from difftest.inputs.preparing import prepare
 from difftest.program import case_id, format_row
 from difftest.sources.opinfo import Recorded, database, record
 from difftest_backends.xla import Xla
+from difftest_backends.xla.decompose import decompose
 from difftest_backends.xla.decompositions import OURS, from_torch
 from difftest_backends.xla.rules import RULES
+from difftest_backends.xla.translate import argument_types, translate
 
 DTYPES = (torch.float64, torch.int64, torch.bool, torch.complex128)
 # Every sample of an op with a rule is checked, and this many of an op that torch decomposes.
@@ -80,6 +85,19 @@ def samples(
     return {op: list(calls.values()) for op, calls in sorted((incidental | own).items())}
 
 
+def for_cuda(program: Program, tensors: Sequence[Tensor]) -> str:
+    """The StableHLO that a GPU would be given. Some rules, and some of JAX's own, differ by device."""
+    try:
+        functional = decompose(program, tensors, "cuda")
+    except (Declined, RuntimeError) as error:
+        # A torch without CUDA cannot index even fake CUDA tensors. The rules then get the CPU's graph.
+        if "not linked with support for cuda" not in str(error):
+            raise
+        functional = replace(decompose(program, tensors, "cpu"), device="cuda")
+    traced = jax.jit(translate(functional)).trace(*argument_types(functional))
+    return str(traced.lower(lowering_platforms=("cuda",)).as_text())
+
+
 def check(xla: Xla, program: Program, tensors: Sequence[Tensor]) -> tuple[str, str]:
     """`agreed`, `declined` or `disagreed`, and why."""
     program = prepare(program, "cpu", budget=None).program
@@ -90,6 +108,7 @@ def check(xla: Xla, program: Program, tensors: Sequence[Tensor]) -> tuple[str, s
     try:
         executable = xla.compile(program, ours)
         actual = list(executable.fetch(executable.run(executable.load(ours)), ours))
+        for_cuda(program, tensors)
     except (Declined, Unsupported) as refusal:
         # A rule that raised has a bug, which must not pass for a limit.
         return "disagreed" if "XLA was not asked" in str(refusal) else "declined", str(refusal)

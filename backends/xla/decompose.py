@@ -45,6 +45,7 @@ _ONLY_FIRST = frozenset(
         native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats
         _native_batch_norm_legit_no_training _fused_rms_norm _weight_norm_interface log_sigmoid_forward
         nll_loss_forward nll_loss2d_forward multilabel_margin_loss_forward _scaled_dot_product_flash_attention_for_cpu
+        _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
         """
     )
 )
@@ -164,7 +165,8 @@ class _Tracer(TorchDispatchMode):
         if before is not None and self.memory.escapes(result, before):
             raise Declined(f"{op} reaches outside a view, where eager drops the gradient and JAX does not")
         for tensor in result[1:] if op in _ONLY_FIRST else ():
-            self.memory.redefine(tensor, self.memory.stopped(self._node(tensor)))
+            if isinstance(tensor, Tensor):
+                self.memory.redefine(tensor, self.memory.stopped(self._node(tensor)))
         return result
 
     def _call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -224,7 +226,7 @@ class _Tracer(TorchDispatchMode):
     def _define(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self.memory.define(result, node)
-        elif result is not None:
+        elif isinstance(result, Sequence):
             for position, part in enumerate(result):
                 self._define(part, self.memory.emit(operator.getitem, [node, position], _type(part)))
 
@@ -277,4 +279,4 @@ class _Tracer(TorchDispatchMode):
 def _type(result: Any) -> Any:
     if isinstance(result, Tensor):
         return Meta(tuple(result.shape), result.dtype)
-    return None if result is None else [_type(part) for part in result]
+    return [_type(part) for part in result] if isinstance(result, Sequence) else None

@@ -30,7 +30,7 @@ RULES: dict[OpOverload, Callable[..., Any]] = {}
 DERIVATIVES: dict[OpOverload, Callable[..., Any]] = {}
 """What JAX differentiates in an operator's place. Each takes a rule's arguments, and its value is never used."""
 
-_SHARED = "bool uint8 uint16 uint32 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+_SHARED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 JAX_DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, name): jnp.dtype(name) for name in _SHARED.split()}
 JAX_DTYPES[torch.complex32] = jnp.dtype("complex64")
 

@@ -2,13 +2,16 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
+from second_device.attention_kernels import KERNELS, attention_program
 
 from difftest.aten import execute, resolve
+from difftest.aten.attention import ON_CUDA, in_any_dtype
 from difftest.backend import Declined
-from difftest.inputs import draw
+from difftest.inputs import draw, prepare
 from difftest.program import parse_program
 from difftest.sources.opinfo import database
 from difftest_backends.xla.decompositions import OURS
@@ -152,7 +155,7 @@ def test_every_rule_agrees_with_eager_on_an_opinfo_sample(xla, xla_rules):
         if outcome not in ("agreed", "known"):
             failures[op] = f"{outcome}: {detail}"
     assert not failures
-    ours = {call.partition("(")[0] for call in [*CALLS, *RANDOM, *TESTED_BELOW, *REACHED]}
+    ours = {call.partition("(")[0] for call in [*CALLS, *RANDOM, *TESTED_BELOW, *ON_CUDA, *REACHED]}
     assert {str(op) for op in rules} - found.keys() - ours == set()
 
 
@@ -163,8 +166,9 @@ def test_call_agrees_with_eager(xla, xla_rules, call):
 
 
 @pytest.mark.parametrize("call", RANDOM)
-def test_random_op_has_its_distribution(xla, call):
+def test_random_op_has_its_distribution(xla, xla_rules, call):
     program, (mean, variance) = one_call(call), RANDOM[call]
+    assert "stablehlo" in xla_rules.for_cuda(program, draw(program))
     torch.manual_seed(0)
     values = run(xla, program, draw(program))[0].double()
     assert abs(values.mean() - mean) < 5 * math.sqrt(variance / values.numel())
@@ -172,7 +176,7 @@ def test_random_op_has_its_distribution(xla, call):
 
 
 @pytest.mark.parametrize(("mode", "kind"), [(1, torch.nn.RNN), (2, torch.nn.LSTM), (3, torch.nn.GRU)])
-def test_cudnn_rnn_agrees_with_the_cpu_layer(xla, mode, kind):
+def test_cudnn_rnn_agrees_with_the_cpu_layer(xla, xla_rules, mode, kind):
     torch.manual_seed(0)
     layer = kind(3, 4, num_layers=2, bidirectional=True, batch_first=True, dtype=torch.float64)
     x, hx, cx = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ([2, 5, 3], [4, 2, 4], [4, 2, 4]))
@@ -191,6 +195,24 @@ def test_cudnn_rnn_agrees_with_the_cpu_layer(xla, mode, kind):
     )
     actual = run(xla, program, [tensor.detach() for tensor in inputs.values()])
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-12)
+    assert "stablehlo.while" in xla_rules.for_cuda(program, list(inputs.values()))
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_cuda_attention_agrees_with_its_formula(xla, xla_rules, kernel, mode):
+    program = parse_program(attention_program(kernel, "f32", backward=mode == "eval"))
+    program = prepare(replace(program, mode=mode), "cuda").program
+    inputs = draw(program)
+    if mode == "train":
+        inputs.append(torch.randn(*inputs[0].shape[:3], inputs[2].shape[3]))
+    leaves = [tensor.double().requires_grad_() for tensor in inputs[: len(program.inputs)]]
+    names = execute(program, leaves, "cpu", lambda _, op, args, kwargs: in_any_dtype(op)(*args, **kwargs))
+    expected = [names[name] for name in program.outputs]
+    if mode == "train":
+        expected += torch.autograd.grad(expected, [leaves[n] for n in program.gradients], inputs[-1].double())
+    torch.testing.assert_close(run(xla, program, inputs), expected, check_dtype=False, rtol=1e-4, atol=1e-5)
+    assert "stablehlo.dot_general" in xla_rules.for_cuda(program, inputs)
 
 
 def test_a_number_can_be_returned_but_not_computed_with(xla):
