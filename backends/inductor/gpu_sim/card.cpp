@@ -27,7 +27,7 @@ struct Hooks : at::CUDAHooksInterface {
   bool isBuilt() const override { return is_pretending; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return false; }
 };
-static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
+static_assert(sizeof(Hooks) == sizeof(void*));
 
 }  // namespace
 
@@ -36,8 +36,13 @@ extern "C" void pretend(bool starts) {
   auto& guard = c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)];
   static const auto* real = guard.load();
   guard.store(starts || real == nullptr ? pretended : real);
-  if (real == nullptr) {  // a CPU build, which made its hooks when it was imported and looks for no others
-    new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
+  // torch makes its hooks once and looks for no others, so their table of methods is replaced in place.
+  void* hooks = const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks());
+  static void* const real_methods = *static_cast<void**>(hooks);
+  if (starts || real == nullptr) {
+    new (hooks) Hooks;
+  } else {
+    *static_cast<void**>(hooks) = real_methods;
   }
   is_pretending = starts;
 }
