@@ -161,15 +161,16 @@ def model_triage(part: Part) -> Problems:
 def simulation(part: Part) -> Problems:
     """The simulated card gives the verdicts of the real one, on which its findings' reproducers fail."""
     fault = part.fault("wrong_erf.py")
-    traces = (PROGRAMS, TESTS / "programs" / "wrong-inductor-gpu.prog", part.programs(planted="erf"))
+    bugs = TESTS / "programs" / "wrong-inductor-gpu.prog"
+    traces = (PROGRAMS, ROOT / ".ci" / "gpu_training.prog", bugs, part.programs(planted="erf"))
     options: list[str | Path] = [*(word for path in traces for word in ("--traces", path)), "--setup", fault]
     options += ["--option", "inductor.triton.mix_order_reduction_non_strict_mode=true"]
     run = part.run("run", "inductor+gpu-sim", *options, device="cpu")
     simulated = {(result["name"], result["values"]): result for result in run.of("inductor+gpu-sim")}
     for (name, _), result in simulated.items():
         # Which of Inductor's own bugs show depends on the version of torch.
-        is_sound = f"Program: {name}\n" in PROGRAMS.read_text()
-        if result["verdict"] not in (RIGHT if is_sound else ("mismatch",) + RIGHT * (name != "planted")):
+        allowed = RIGHT + ("mismatch",) * (f"Program: {name}\n" in bugs.read_text())
+        if result["verdict"] not in (("mismatch",) if name == "planted" else allowed):
             yield described(result)
         if not result["simulated"] or result["device"] != "cpu" or result["time_us"]:
             yield f"{described(result)}; it could pass for a result of a card"
