@@ -34,9 +34,9 @@ def cpu_seconds(root: psutil.Process) -> float:
 
 
 def results_in(run: Path) -> int:
-    with contextlib.suppress(sqlite3.OperationalError):
-        with contextlib.closing(sqlite3.connect(f"file:{run / 'run.sqlite'}?mode=ro", uri=True)) as database:
-            return int(database.execute("select max(rowid) from results").fetchone()[0] or 0)
+    address = f"file:{run / 'run.sqlite'}?mode=ro"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+        return int(database.execute("select max(rowid) from results").fetchone()[0] or 0)
     return 0
 
 
