@@ -23,16 +23,11 @@ from . import combining
 from .arithmetic import rounded
 from .lockstep import Diverged, Lockstep
 from .memory import Memory
+from .syntax import interpreted
 
 # As many programs run at once as have this many elements in their blocks.
 _ELEMENTS = 2**17
 _FRONT_END = ("triton.language.core", "triton.language.semantic")
-
-
-@functools.cache
-def _interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
-    rewritten: Callable[..., Any] = interpreter.FunctionRewriter(function).rewrite_ast()
-    return rewritten
 
 
 def _uniform(scalar: tl.tensor) -> Any:
@@ -68,7 +63,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         (tl.tensor, "__bool__", _truth),
         (tl.tensor, "__index__", lambda scalar: int(_uniform(scalar))),
         (tl.tensor, "T", property(tl.trans)),
-        (JITFunction, "__call__", lambda jit, *args, **kwargs: _interpreted(jit.fn)(*args, **kwargs)),
+        (JITFunction, "__call__", lambda jit, *args, **kwargs: interpreted(jit.fn)(*args, **kwargs)),
     ]
 
 

@@ -5,15 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
+from scipy import special
 
 from difftest.backend import Declined
 
 Function = Callable[..., np.ndarray]
 
 
-def _from_torch(function: Callable[..., Any]) -> Function:
-    return lambda *arrays: function(*(torch.from_numpy(array.copy()) for array in arrays)).numpy()
+def _with_limit(function: Function, limit: Callable[[np.ndarray], Any]) -> Function:
+    """At the infinities, where SciPy has no answer and CUDA documents one."""
+    return lambda x: np.where(np.isinf(x), limit(x), function(x))
 
 
 def fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -45,15 +46,16 @@ EXACT: dict[str, Function] = {name: getattr(np, name) for name in _SAME_NAME.spl
 _NUMPY = "acos acosh asin asinh atan atan2 atanh cos cosh exp exp2 expm1 hypot log log10 log1p log2 sin sinh tan tanh"
 APPROXIMATE: dict[str, Function] = {
     **{name: getattr(np, re.sub("^a", "arc", name)) for name in _NUMPY.split()},
-    **{name: _from_torch(getattr(torch.special, name)) for name in ("erf", "erfc", "erfcx", "erfinv")},
-    **{name: _from_torch(getattr(torch.special, f"bessel_{name}")) for name in ("j0", "j1", "y0", "y1")},
-    "cyl_bessel_i0": _from_torch(torch.special.i0),
-    "cyl_bessel_i1": _from_torch(torch.special.i1),
-    "lgamma": _from_torch(torch.lgamma),
+    **{name: getattr(special, name) for name in ("erf", "erfc", "erfcx")},
+    "erfinv": lambda x: np.copysign(special.erfinv(x), x),
+    **{name: _with_limit(getattr(special, name), np.zeros_like) for name in ("j0", "j1")},
+    **{name: _with_limit(getattr(special, name), lambda x: np.where(x > 0, 0, np.nan)) for name in ("y0", "y1")},
+    "cyl_bessel_i0": _with_limit(special.i0, np.abs),
+    "cyl_bessel_i1": _with_limit(special.i1, np.positive),
+    "lgamma": _with_limit(special.gammaln, np.abs),
     "pow": np.power,
     "powi": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "fast_tanh": np.tanh,
     "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
 }
 

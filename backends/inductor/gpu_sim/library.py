@@ -20,6 +20,8 @@ from difftest.backend import Declined, is_view, summary
 from ..nodes import real
 from .card import CUDA
 
+# As cuDNN does. The CPU's kernels keep some of their sums in 16 bits.
+_SUM_IN_F32 = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
 
 
@@ -68,6 +70,8 @@ class Library(TorchDispatchMode):
             return op(*args, **kwargs)
         self._used()
         forms = None if op._schema.is_mutable else forms_on(CUDA, op, *args, **kwargs)
+        if op in _SUM_IN_F32:
+            args = tree_map_only(Tensor, lambda x: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x, args)
         try:
             result = op(*real(args), **real(kwargs))
         except RuntimeError as error:

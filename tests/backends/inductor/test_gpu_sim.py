@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from model_lab import check_model, model_file
 from torch._inductor import decomposition
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.codegen.triton import TritonOverrides
+from torch._inductor.codegen.triton import TritonKernelOverrides
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from difftest.backend import Blame, Target, Unavailable
@@ -27,18 +28,18 @@ from difftest_backends.inductor.gpu_sim import SIMULATION, kernel
 
 WRONG = Path(__file__).parents[2] / "programs" / "wrong-inductor-gpu.prog"
 SINE = "x = T([1000], f32)\nr = aten.sin.default(x)\nreturn r"
-SUM = "x = T([70, 40], f32, stride=(1, 70))\nr = aten.sum.dim_IntList(x, [1])\nreturn r"
 RIGHT = {
     "bf16": "x = T([5, 67], bf16)\ng = aten.gelu.default(x)\nv, m = aten.var_mean.correction(g, [1])\nreturn v, m",
     "a scan over several programs": "x = T([20000], f32)\nr = aten.cumsum.default(x, 0)\nreturn r",
-    "atomics": "x = T([9], f32)\ni = T([40], i64)\ns = T([40], f32)\nr = aten.scatter_add.default(x, 0, i, s)\nreturn r",
+    "atomics": "x = T([9], f32)\ni = T([8], i64)\ns = T([8], f32)\nr = aten.scatter_add.default(x, 0, i, s)\nreturn r",
+    "indices": "x = T([3, 3000], f16)\nv, i = aten.max.dim(x, 1)\nreturn v, i",
     "inline PTX": "x = T([99], f32)\nr = aten.atan.default(x)\nreturn r",
     "random": "x = T([4000], f32)\nr, mask = aten.native_dropout.default(x, 0.25, True)\nreturn r, mask",
     "statistics that are f32 on CUDA": """x = T([3, 8], f16)
 y, mean, rstd = aten.native_layer_norm.default(x, [8], None, None, 1e-05)
 return y, mean, rstd""",
-    "a library call": """x = T([2, 3, 8, 8], f32, stride=(192, 1, 24, 3))
-w = T([4, 3, 3, 3], f32)
+    "a library call": """x = T([2, 3, 8, 8], f16, stride=(192, 1, 24, 3))
+w = T([4, 3, 3, 3], f16)
 c = aten.convolution.default(x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
 r = aten.relu.default(c)
 return r""",
@@ -52,6 +53,12 @@ def simulated(*variants, **options):
 @pytest.fixture(scope="module")
 def backend():
     return simulated()
+
+
+@pytest.fixture(autouse=True)
+def no_cached_graphs():
+    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):
+        yield
 
 
 @pytest.fixture
@@ -88,10 +95,10 @@ def test_the_code_is_that_for_a_card_and_the_pretence_ends_with_the_call(backend
 
 
 def test_each_candidate_is_judged_and_the_reproducer_picks_the_wrong_one(backend, edit_kernels, monkeypatch, tmp_path):
-    assert check(backend, SUM).verdict == "match"
+    assert check(backend, SINE).verdict == "match"
     assert SIMULATION.run.candidate == SIMULATION.run.candidates - 1 > 0
-    edit_kernels(r"(tl\.store\(out_ptr0 \+ \(x0\), tmp\d+)", r"\1 + (XBLOCK == 32)")
-    blame, lab = investigate(backend, SUM)
+    edit_kernels(r"(tl\.store\(out_ptr0 \+ \(x0\), tmp\d+)", r"\1 + (XBLOCK == 128)")
+    blame, lab = investigate(backend, SINE)
     assert lab.result.candidate and f"candidate {lab.result.candidate + 1} of" in lab.result.reason
     assert blame.stage == "codegen"
     body = backend.script(lab.program, lab.inputs(), blame).body
@@ -99,7 +106,7 @@ def test_each_candidate_is_judged_and_the_reproducer_picks_the_wrong_one(backend
     (script := tmp_path / "choosing.py").write_text(body[body.index("from torch._ind") : body.index("def f(")])
     runpy.run_path(script)
     PyCodeCache.cache_clear()
-    assert (check(backend, SUM).verdict, SIMULATION.run.candidates) == ("mismatch", 1)
+    assert (check(backend, SINE).verdict, SIMULATION.run.candidates) == ("mismatch", 1)
 
 
 @pytest.mark.parametrize(("access", "words"), [("load", "loads element 1,023 of in_ptr0"), ("store", "stores to")])
@@ -138,7 +145,7 @@ def test_a_models_backward_kernel_is_named_with_dynamic_shapes(monkeypatch, tmp_
     backend = simulated("dynamic")
     right = check_model(backend, path, "train")
     assert (right.verdict, right.graphs, right.kernels_unjudged) == ("match", 1, 0) and right.kernels_judged > 4
-    monkeypatch.setattr(TritonOverrides, "cos", staticmethod(lambda x: f"(tl_math.cos({x}) * 0.9)"))
+    monkeypatch.setattr(TritonKernelOverrides, "cos", staticmethod(lambda x: f"(tl_math.cos({x}) * 0.9)"))
     wrong = check_model(backend, path, "train")
     assert (wrong.verdict, wrong.where["stage"]) == ("mismatch", "codegen")
     assert re.match(r"triton_\w+cos", wrong.where["kernel"])

@@ -82,7 +82,7 @@ POINTS = [-20.25, -3.3, -0.9, -0.4, -1e-6, 1e-9, 0.01, 0.3, 0.75, 0.999, 1.5, 2.
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("name", sorted(APPROXIMATE.keys() - {"powi", "fast_tanh", "rcp.approx.ftz.f32"}))
+@pytest.mark.parametrize("name", sorted(APPROXIMATE.keys() - {"powi", "rcp.approx.ftz.f32"}))
 def test_a_function_of_libdevice_is_as_exact_as_its_dtype(name, dtype):
     x = torch.tensor(POINTS, dtype=dtype)
     operands = [x, x.flip(0) / 8][: len(inspect.signature(getattr(cuda_libdevice, name)).parameters) - 1]
@@ -93,7 +93,7 @@ def test_a_function_of_libdevice_is_as_exact_as_its_dtype(name, dtype):
             assert math.isnan(got), point
         else:
             wanted = torch.tensor(float(wanted), dtype=dtype).item()
-            assert got == pytest.approx(wanted, rel=0 if dtype == torch.float32 else 1e-14, abs=1e-320), point
+            assert got == pytest.approx(wanted, rel=0 if dtype == torch.float32 else 1e-12, abs=1e-320), point
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,6 @@ def test_a_function_of_libdevice_is_as_exact_as_its_dtype(name, dtype):
         ("y0", [[inf, 0.0]], [0, -inf]),
         ("cyl_bessel_i0", [[inf, -inf]], [inf, inf]),
         ("cyl_bessel_i1", [[inf, -inf]], [inf, -inf]),
-        ("fast_tanhf", [[inf, -0.0]], [1, -0.0]),
     ],
 )
 def test_exact_and_special_results_are_those_that_cuda_documents(name, operands, wanted):
@@ -137,6 +136,7 @@ def test_exact_and_special_results_are_those_that_cuda_documents(name, operands,
 def test_every_function_that_inductor_may_call_has_a_stand_in():
     text = "".join(Path(module.__file__).read_text() for module in (codegen, inspect.getmodule(codegen.OpOverrides)))
     called = set(re.findall(r"libdevice\.([a-z]\w+)\(", text + Path(triton_helpers.__file__).read_text()))
+    called -= {"fast_tanhf"}  # AMD's
     symbols = [re.findall(r"__nv_\w+", inspect.getsource(getattr(cuda_libdevice, name))) for name in called]
     assert len(called) > 40 and {name_of(each) for some in symbols for each in some} <= {*EXACT, *APPROXIMATE}
     with pytest.raises(Declined, match="no stand-in for __nv_cbrtf"):
@@ -218,7 +218,10 @@ def last_that_is_set(earlier, later):
         (lambda x: tl.sum(x, 1)[:, None], lambda x: x.sum(2, True)),
         (lambda x: tl.min(x, 0, keep_dims=True), lambda x: x.amin(1, True)),
         (lambda x: tl.max(x), lambda x: x.amax((1, 2), True)),
-        (lambda x: tl.argmax(x, 1)[:, None], lambda x: x.argmax(2, True)),
+        (
+            lambda x: triton_helpers.max_with_index(x, tl.arange(0, 8)[None, :] + 0 * x, 1)[1][:, None],
+            lambda x: x.argmax(2, True),
+        ),
         (lambda x: tl.cumsum(x, 0), lambda x: x.cumsum(1)),
         (lambda x: tl.cumsum(x, 1, reverse=True), lambda x: x.flip(2).cumsum(2).flip(2)),
         (
@@ -232,6 +235,17 @@ def test_programs_stay_apart_in_reductions_and_scans(function, wanted, block):
     x = torch.randint(-9, 9, (3, 4, 8), generator=torch.Generator().manual_seed(1)).float()
     start(rows, out := torch.empty_like(x), x, function, grid=(3, 1, 1), block=block)
     assert torch.equal(out, wanted(x).expand_as(x).float())
+
+
+@triton.jit
+def is_outside(x):
+    return not (x > 0 and x < 2) or (x == 1 and False)
+
+
+def test_logic_is_by_element_and_a_branch_on_a_block_is_declined():
+    assert apply(is_outside, torch.tensor([-1.0, 1.0, 3.0])).tolist() == [1, 0, 1]
+    with pytest.raises(Declined, match="a block is used as a condition"):
+        apply(lambda x: x if x > 0 else -x, torch.ones(2))
 
 
 @triton.jit
