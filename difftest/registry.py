@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
@@ -36,10 +37,14 @@ def is_bundled(spec: BackendSpec) -> bool:
     return is_ours and spec.argument is None and not spec.setup
 
 
+def canonical(label: str) -> str:
+    """With the backend's own name in place of an alias."""
+    return re.sub(r"^[^+:]+", lambda name: _ALIASES.get(name[0], name[0]), label)
+
+
 def _parse(text: str, known: Sequence[str]) -> BackendSpec:
-    head, colon, argument = text.partition(":")
+    head, colon, argument = canonical(text).partition(":")
     name, *variants = head.split("+")
-    name = _ALIASES.get(name, name)
     if name not in known:
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name.lower(), known, 1))
         raise UsageError(

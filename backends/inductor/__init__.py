@@ -4,14 +4,16 @@ import functools
 import importlib.util
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch._inductor import config, list_mode_options
+from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
 
 from difftest.backend import (
@@ -168,9 +170,18 @@ class Inductor:
         return replace(script, device="cuda")
 
     def compile_model(self, model: Model) -> CompiledModel:
+        def keep(code: str) -> None:
+            compiled.code += code
+
+        @contextmanager
+        def building() -> Iterator[None]:
+            with self._building(), patch.object(GraphLowering, "save_output_code", keep):
+                yield
+
         self._hooks.forget()
-        compiled = compiled_model(model, self._building, dynamic=model_dynamism(self._target), options=self._options)
-        return replace(compiled, notes=[self._simulation.note]) if self._simulation else compiled
+        compiled = compiled_model(model, building, dynamic=model_dynamism(self._target), options=self._options)
+        compiled.notes += [self._simulation.note] if self._simulation else []
+        return compiled
 
     def _building(self) -> AbstractContextManager[None]:
         self._build.use()

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from difftest.ci.speed import Timing, is_slower, margin, stall
+from difftest.ci.code import Pair, compare_code
+from difftest.ci.pairing import obvious_pairs, renamed, require
+from difftest.ci.speed import Timing, is_slower, margin, stall, timings
 from difftest.errors import UsageError
 from difftest.results import FINDINGS, PASSED, CaseRecord, Result
 from difftest.results.symptoms import Symptom
@@ -24,17 +26,28 @@ _WITH_VERDICT, _WITHOUT_VERDICT = 2, 8
 
 _NEWER = ("code", "environment", "setup")
 
-_Pair = tuple[Result, Result]
 
+def compare_runs(
+    old: StoredRun, new: StoredRun, old_name: str, new_name: str, paired: Mapping[str, str] | None = None
+) -> Comparison:
+    """`paired` has old backends by new ones. The two runs may then be one.
 
-def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -> Comparison:
-    """Raises `UsageError` if the runs have no result in common, or none but eager's when both have other backends."""
+    Raises `UsageError` if the runs have no result in common, or none but eager's when both have other backends.
+    """
+    if paired := dict(paired or obvious_pairs(old, new)):
+        require(old.backends, list(paired.values()), old_name)
+        require(new.backends, list(paired), new_name)
+        if old_name == new_name:  # its other backends would only be compared with themselves
+            old, new = renamed(old, paired), renamed(new, {name: name for name in paired})
+        else:
+            old = renamed(old, {name: name for name in old.backends if name in new.backends} | paired)
     edited = _edited_models(old, new)
     before, after = ({result.key: result for result in run.results} for run in (old, new))
     pairs = [(before[key], result) for key, result in after.items() if key in before]
     with_compilers = len(old.backends) > 1 and len(new.backends) > 1
     if not any(result.backend != EAGER or not with_compilers for _, result in pairs):
         complaint = f"{old_name} and {new_name} have no case in common on the same backend and value profile"
+        complaint += ". --pair OLD=NEW compares backends of different names" * (old.backends != new.backends)
         raise UsageError(". ".join([complaint, *edited]))
     first, second = old.identity, new.identity
     other_inputs, other_clock = ([k for k in keys if first.get(k) != second.get(k)] for keys in (_INPUTS, _CLOCK))
@@ -58,11 +71,18 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
         changed: dict[str, Change] = {}
         # Where both clocks have something to say, the GPU's own stands.
         for timed in filter(None, (_timed(own, on_device=False), _timed(own, on_device=True))):
-            timings = [timing for _, timing in timed]
-            ratio = statistics.geometric_mean(later.speedup / earlier.speedup for earlier, later in timings)
-            speeds[backend] = Speed(len(timed), ratio, margin(timings), stall(timings))
+            clocks = [timing for _, timing in timed]
+            ratio = statistics.geometric_mean(later.speedup / earlier.speedup for earlier, later in clocks)
+            speeds[backend] = Speed(len(timed), ratio, margin(clocks), stall(clocks))
             changed |= {change.case: change for change in _speed_changes(new.cases, timed, speeds[backend])}
         changes += changed.values()
+
+    code, code_changes = {}, []
+    for backend in (backend for backend in new.backends if backend != EAGER):
+        own = [pair for pair in pairs if pair[1].backend == backend]
+        if own:
+            code[backend], found_changes = compare_code(old, new, own, compares_speed=not (other_clock or mixed))
+            code_changes += found_changes
 
     caveats = [*edited]
     if other_inputs:
@@ -83,6 +103,9 @@ def compare_runs(old: StoredRun, new: StoredRun, old_name: str, new_name: str) -
         only_new=_cases_by_backend(after, before),
         speed=speeds,
         changes=_distinct(changes),
+        pairs=paired,
+        code=code,
+        code_changes=code_changes,
     )
 
 
@@ -173,19 +196,17 @@ def _is_less_accurate(first: Result, second: Result) -> bool:
     return first.verdict == second.verdict and second.ref_max_ulp > _WITHOUT_VERDICT * max(first.ref_max_ulp, 1)
 
 
-def _timed(pairs: Sequence[_Pair], on_device: bool) -> list[tuple[_Pair, tuple[Timing, Timing]]]:
+def _timed(pairs: Sequence[Pair], on_device: bool) -> list[tuple[Pair, tuple[Timing, Timing]]]:
     """One entry for each case, whose profiles carry the same timing."""
-    timed: dict[str, tuple[_Pair, tuple[Timing, Timing]]] = {}
+    timed: dict[str, tuple[Pair, tuple[Timing, Timing]]] = {}
     for old, new in pairs:
-        if new.cached:  # it was measured at another time, so it says nothing about this run
-            continue
-        if old.elements == new.elements and (then := Timing.of(old, on_device)) and (now := Timing.of(new, on_device)):
-            timed.setdefault(new.case, ((old, new), (then, now)))
+        if both := timings(old, new, on_device):
+            timed.setdefault(new.case, ((old, new), both))
     return list(timed.values())
 
 
 def _speed_changes(
-    cases: Mapping[str, CaseRecord], timed: Sequence[tuple[_Pair, tuple[Timing, Timing]]], noise: Speed
+    cases: Mapping[str, CaseRecord], timed: Sequence[tuple[Pair, tuple[Timing, Timing]]], noise: Speed
 ) -> Iterator[Change]:
     for pair, (then, now) in timed:
         unit = "us on the GPU" if now.on_device else "us"

@@ -14,6 +14,7 @@ from difftest.results import PASSED, Result
 _LEAST_MARGIN = 1.5
 # With fewer cases than this, their spread says little.
 _ENOUGH = 10
+_FEWEST = 3
 _MARGIN_OF_FEW = 2.0
 # Smaller differences are those of dispatch and of waking a thread.
 _LEAST_US = 100.0
@@ -50,6 +51,12 @@ class Timing:
         return cls(time, eager, speedup, low, high, on_device)
 
 
+def timings(old: Result, new: Result, on_device: bool) -> tuple[Timing, Timing] | None:
+    """If they can be compared. A cached one was measured at another time, so it says nothing about its run."""
+    then, now = Timing.of(old, on_device), Timing.of(new, on_device)
+    return (then, now) if then and now and not new.cached and old.elements == new.elements else None
+
+
 def margin(pairs: Sequence[tuple[Timing, Timing]]) -> float:
     """The factor by which one of these cases' speed must change to count."""
     # Eager is the control. Noise has heavy tails, so this takes a high quantile of its drift, and triples it.
@@ -74,6 +81,17 @@ def stall(pairs: Sequence[tuple[Timing, Timing]]) -> float:
     waits = sorted(abs(new.eager - old.eager) for old, new in pairs if min(old.eager, new.eager) < _SHORT_US)
     least = _LEAST_DEVICE_US if pairs[0][0].on_device else _LEAST_US
     return max(least, 2 * waits[int(0.99 * len(waits))] if waits else 0.0)
+
+
+def interval(ratios: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
+    """Student's 95% interval for their geometric mean. It is from their spread, so it counts the noise between runs."""
+    if len(ratios) < _FEWEST:
+        return None, None
+    from scipy.special import stdtrit
+
+    logs = list(map(math.log, ratios))
+    half = float(stdtrit(len(logs) - 1, 0.975)) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return math.exp(statistics.fmean(logs) - half), math.exp(statistics.fmean(logs) + half)
 
 
 def is_slower(first: Timing, second: Timing, factor: float, least_us: float) -> bool:

@@ -17,7 +17,8 @@ def failures(run: StoredRun) -> dict[tuple[str, str], str]:
         for change in comparison.regressions:
             if fail_on is None or change.new in fail_on:
                 found.setdefault((change.case, change.backend), f"{change.kind}: {change.detail}")
-        return found
+        if comparison.old != comparison.new:  # a run is no baseline for itself
+            return found
     for result in run.results:
         if result.known is None and result.verdict in (DEFAULT_FAIL_ON if fail_on is None else fail_on):
             found.setdefault((result.case, result.backend), f"{result.verdict}: {result.reason}")

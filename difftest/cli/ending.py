@@ -1,9 +1,9 @@
 """How a run ends: known issues, the baseline, the summary, the files and the exit status."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +12,7 @@ import typer
 from difftest.ci.compare import compare_runs
 from difftest.ci.known import KnownIssue, label, review
 from difftest.ci.known_files import load_known
+from difftest.ci.pairing import parse_pairs, require
 from difftest.ci.status import SKIP_INVALID, bad_models, compared_nothing, failures, unchecked_files
 from difftest.cli import options
 from difftest.cli.progress import print_summary
@@ -37,6 +38,15 @@ BaselineOption = Annotated[
     Path | None,
     typer.Option("--baseline", metavar="DIR", help="An earlier run. Only regressions fail.", rich_help_panel=_PANEL),
 ]
+PairOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pair",
+        metavar="OLD=NEW",
+        help="Compare two different backends. Repeatable.",
+        rich_help_panel=_PANEL,
+    ),
+]
 KnownOption = Annotated[
     list[Path] | None,
     typer.Option("--known", metavar="FILE", help="A TOML file of known issues. Repeatable.", rich_help_panel=_PANEL),
@@ -52,6 +62,8 @@ class Ending:
     issues: Sequence[KnownIssue]
     baseline: tuple[Path, StoredRun] | None
     skip_invalid: bool = False
+    pairs: Mapping[str, str] = field(default_factory=dict)
+    """Without a baseline, both backends of each are the run's own."""
 
     @classmethod
     def from_options(
@@ -71,6 +83,13 @@ class Ending:
             raise UsageError("--baseline and --out name the same folder, so the run would be compared with itself")
         issues = load_known(known or (), bundled=not no_bundled_known)
         return cls(verdicts, issues, None if baseline is None else (baseline, read_run(baseline)), skip_invalid)
+
+    def pairing(self, texts: Sequence[str], backends: Sequence[str]) -> "Ending":
+        pairs = parse_pairs(texts)
+        path, old = (self.baseline[0], self.baseline[1].backends) if self.baseline else ("this run", backends)
+        require(old, list(pairs.values()), str(path))
+        require(backends, list(pairs), "this run")
+        return replace(self, pairs=pairs)
 
     def finish(self, folder: Path, command: str, interrupted: bool) -> Status:
         """End the run in the folder, whose store must be closed. `command` is the one that would resume it."""
@@ -109,10 +128,10 @@ class Ending:
         label(self.issues, run.cases, run.results, run.versions)
         known = [asdict(record) for record in review(self.issues, run.cases, run.results, run.versions)]
         comparison = problem = None
-        if self.baseline is not None:
-            path, baseline = self.baseline
+        if self.baseline is not None or self.pairs:
+            path, baseline = self.baseline or (folder, run)
             try:
-                comparison = compare_runs(baseline, run, str(path), str(folder)).to_json()
+                comparison = compare_runs(baseline, run, str(path), str(folder), self.pairs).to_json()
             except UsageError as error:
                 problem = error
         if comparison is None and run.comparison is not None:  # resumed without its baseline

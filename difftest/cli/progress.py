@@ -25,10 +25,11 @@ from difftest.report.summary import by_backend, kernel_counts
 from difftest.results import FINDINGS, PASSED, VERDICTS, CaseRecord, Result
 from difftest.settings import EAGER
 from difftest.store import StoredRun
-from difftest.store.changes import Comparison
+from difftest.store.changes import CodeChange, Comparison
 from difftest.text import printable
 
 _SECONDS_BETWEEN_LINES = 15
+_DIFF_LINES = 24
 _MOST_OF_A_KIND = 20
 _MOST_INCONCLUSIVE = 5
 _FEW_MODELS = 10
@@ -195,7 +196,18 @@ def print_summary(run: StoredRun) -> None:
         print_comparison(comparison)
 
 
-def print_comparison(comparison: Comparison) -> None:
+def _print_code(changes: Sequence[CodeChange], is_whole: bool) -> None:
+    """Unless it is whole, the start of the first diff, and only the figures of the next few."""
+    for number, change in enumerate(changes if is_whole else changes[:_MOST_OF_A_KIND]):
+        say(f"code changed {change.backend} {change.case} {change.title}: {wording.code_effect(change)}")
+        for line in (change.diff or "").splitlines()[: None if is_whole else 0 if number else _DIFF_LINES]:
+            style = {"+": "green", "-": "red"}.get(line[:1], "")
+            console().print(Text(f"    {printable(line)}", style), soft_wrap=True)
+    if changes and not is_whole:
+        say("The HTML has the differences of the code, and `difftest compare --diff` prints them.")
+
+
+def print_comparison(comparison: Comparison, diffs: bool = False) -> None:
     say(f"From {comparison.old} to {comparison.new}:")
     for line in wording.context(comparison):
         say(f"  {line}")
@@ -208,4 +220,5 @@ def print_comparison(comparison: Comparison) -> None:
             console().print(Text.assemble(label, rest), soft_wrap=True)
     if hidden := sum(max(0, count - _MOST_OF_A_KIND) for count in seen.values()):
         say(f"The JSON and the HTML have {hidden:,} more.")
+    _print_code(comparison.code_changes, diffs)
     say(f"{wording.headline(comparison)}.")

@@ -77,6 +77,7 @@ def run(
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Reuse no result, and keep none.")] = False,
     fail_on: ending.FailOnOption = None,
     baseline: ending.BaselineOption = None,
+    pair: ending.PairOption = None,
     known: ending.KnownOption = None,
     no_bundled_known: ending.NoBundledKnownOption = False,
     option: Annotated[
@@ -108,6 +109,7 @@ def run(
     if ray is not None and in_process:
         raise UsageError("--in-process uses no workers, so it cannot go with --ray")
     specs = choose_backends(backends, option or (), setup or ())
+    end = end.pairing(pair or (), [spec.label for spec in specs])
     modes = options.choices("--mode", mode or ("eval,train" if checking else "eval"), MODES)
     models = (
         check.ChosenModels(model_cases(context.args, modes, model or (), case or (), limit, seed)) if checking else None
@@ -129,7 +131,7 @@ def run(
     # A fuzzer's programs are new, a debugger wants the code to run, and a cluster's files cannot be seen from here.
     # Against a baseline, speed is judged too, and only a fresh timing will do.
     is_plain = not (fuzzing or checking or in_process or ray or no_cache)
-    reuse = Reuse(specs, settings, recalls=baseline is None or no_timing) if is_plain else None
+    reuse = Reuse(specs, settings, recalls=not (baseline or pair) or no_timing) if is_plain else None
     with (
         nullcontext() if reuse is None else closing(reuse),
         Pool(specs, settings) if ray is None else _on_cluster(ray, specs, settings, threads, jobs) as pool,

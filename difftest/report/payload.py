@@ -145,7 +145,7 @@ def _model_code(run: StoredRun, results: Sequence[Result]) -> dict[str, dict[str
     found: dict[str, dict[str, str | None]] = {}
     for r in sorted(results, key=lambda r: run.identity["values"].index(r.values)):
         kernel = r.where["kernel"] if r.where else None
-        if (r.case, r.backend) in run.code and (kernel or r.backend not in found):
+        if (r.case, r.backend) in run.code and r.verdict != "match" and (kernel or r.backend not in found):
             found[r.backend] = {"text": _cut(run.code[r.case, r.backend]), "kernel": kernel, "values": r.values}
     return found
 

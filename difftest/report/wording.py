@@ -5,7 +5,7 @@ from typing import Any
 
 from difftest.results import KnownRecord, Result
 from difftest.results.blame import Stage
-from difftest.store.changes import Change, Comparison
+from difftest.store.changes import Change, Code, CodeChange, Comparison
 
 STAGES: dict[Stage, str] = {
     "eager": "eager's own kernel",
@@ -91,6 +91,7 @@ def context(comparison: Comparison) -> list[str]:
     """What a reader needs beside the list of changes."""
     lines = [f"Differs: {difference}" for difference in comparison.differences]
     lines = [*(lines or ["The versions and settings are the same."]), *comparison.caveats]
+    lines += [f"{new} is compared with {old}." for new, old in comparison.pairs.items()]
     for name, only in ((comparison.old, comparison.only_old), (comparison.new, comparison.only_new)):
         if only:
             parts = (f"{counted(len(cases), 'case')} on {backend}" for backend, cases in only.items())
@@ -100,7 +101,33 @@ def context(comparison: Comparison) -> list[str]:
             f"{backend}: {speed.ratio:.2f} times the old speedup, on average over {counted(speed.cases, 'case')}. "
             f"One case's change counts beyond a factor of {speed.margin:,.1f} and {speed.margin_us:,.0f} us."
         )
-    return lines
+    return lines + [f"{backend}: {_code_tally(code)}" for backend, code in comparison.code.items()]
+
+
+def _code_tally(code: Code) -> str:
+    if not code.changed + code.same:
+        return "the runs do not both have its generated code."
+    text = f"the generated code changed in {code.changed:,} of {counted(code.changed + code.same, 'case')}"
+    text += f", and is not known for {code.unknown:,} more." if code.unknown else "."
+    if code.ratio is None:
+        return text
+    ratio = f"{code.ratio:.2f} times the old speedup over {counted(code.timed, 'case')}"
+    if code.low is None or code.high is None:
+        return f"{text} Too few were timed to tell whether it is faster: {ratio}."
+    state = "faster" if code.low > 1 else "slower" if code.high < 1 else "not clearly faster or slower"
+    return f"{text} The changed code is {state}: {ratio} (95%: {code.low:.2f} to {code.high:.2f})."
+
+
+def code_effect(change: CodeChange) -> str:
+    """The verdict, the error and the time, before and after."""
+    old, new = change.old, change.new
+    parts = [new.verdict if old.verdict == new.verdict else f"{old.verdict}, then {new.verdict}"]
+    if old.ref_max_ulp is not None and new.ref_max_ulp is not None:
+        parts.append(f"{old.ref_max_ulp:.3g} ULP, then {new.ref_max_ulp:.3g}")
+    if old.time_us and new.time_us:
+        parts.append(f"{old.time_us:,.0f} us, then {new.time_us:,.0f}")
+        parts.append(f"speedup {old.speedup:.3g}x, then {new.speedup:.3g}x")
+    return "; ".join(parts)
 
 
 def change_label(change: Change) -> str:

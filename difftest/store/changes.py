@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -50,6 +50,42 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Code:
+    """One backend's shared cases, by whether their generated code changed."""
+
+    changed: int
+    same: int
+    unknown: int
+    timed: int
+    """How many of the changed ones were right and timed in both runs."""
+    ratio: float | None
+    """The geometric mean of their new speedup over the old."""
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class Side:
+    """A case in one of the runs, at its worst over the value profiles."""
+
+    verdict: str
+    ref_max_ulp: float | None
+    time_us: float | None
+    speedup: float | None
+
+
+@dataclass(frozen=True)
+class CodeChange:
+    case: str
+    title: str
+    backend: str
+    old: Side
+    new: Side
+    diff: str | None
+    """In the unified format, without comments. None once a backend has many."""
+
+
+@dataclass(frozen=True)
 class Comparison:
     old: str
     new: str
@@ -63,6 +99,10 @@ class Comparison:
     """By backend, the cases with a result that the other run lacks."""
     speed: dict[str, Speed]
     changes: list[Change]
+    pairs: dict[str, str] = field(default_factory=dict)
+    """The old run's backend by the new run's, where their names differ."""
+    code: dict[str, Code] = field(default_factory=dict)
+    code_changes: list[CodeChange] = field(default_factory=list)
 
     @property
     def regressions(self) -> list[Change]:
@@ -81,4 +121,9 @@ class Comparison:
         given = {key: value for key, value in stored.items() if key in cls.__dataclass_fields__}
         given["speed"] = {backend: Speed(**speed) for backend, speed in stored["speed"].items()}
         given["changes"] = [Change(**change) for change in stored["changes"]]
+        given["code"] = {backend: Code(**code) for backend, code in stored.get("code", {}).items()}
+        given["code_changes"] = [
+            CodeChange(**change | {side: Side(**change[side]) for side in ("old", "new")})
+            for change in stored.get("code_changes", ())
+        ]
         return cls(**given)

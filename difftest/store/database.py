@@ -48,7 +48,7 @@ class StoredRun:
     cases: dict[str, CaseRecord]
     results: list[Result]
     code: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """Generated code by case and backend, for results that are not `match`."""
+    """Generated code by case and backend. For a wrong model its first wrong kernel, and for our fault a traceback."""
 
     @property
     def identity(self) -> Identity:

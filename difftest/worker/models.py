@@ -259,7 +259,9 @@ class ModelService:
         outcome.ran_as = "\n".join(f"# {note}" for note in compiled.notes) or None
         outcome.cpu_nodes = built.exported.cpu_nodes() if built.exported else None
         outcome.dense_copies = not compiled.keeps_aliasing
-        outcome.code = outcome.code or (compiled.code if outcome.verdict in ("imprecise", "mismatch") else "")
+        # A run keeps the last profile's code, and a pass must not take the place of a wrong kernel.
+        is_kept = start.which.profile == "normal" or outcome.verdict in ("imprecise", "mismatch")
+        outcome.code = outcome.code or (compiled.code if is_kept else "")
         outcome.draw = None if outcome.verdict == "match" else str(start.which)
         return Checked(outcome, audit, compared, seen)
 

@@ -152,8 +152,7 @@ class Service:
             wrong = next(call for call, each in found if each.verdict == "mismatch")
             outcome.flaky = next(self.outcomes(compilation, [wrong]))[1].verdict != "mismatch"
         if outcome.verdict in JUDGED:
-            outcome.calls, is_off = len(found), outcome.verdict in ("imprecise", "mismatch")
-            outcome.code = compilation.latest.code if compilation.latest and is_off else ""
+            outcome.calls, outcome.code = len(found), compilation.latest.code if compilation.latest else ""
         if outcome.verdict != "match" and not outcome.fatal:  # then other values may well work
             outcome.draw = str(drawn.which)
         return self.with_facts(prepared, outcome)

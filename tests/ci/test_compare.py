@@ -60,7 +60,7 @@ def test_one_sided_cases_and_other_versions_are_named(compare):
 def test_runs_that_share_only_eager_are_refused(compare):
     eager = result(backend="eager")
     with pytest.raises(UsageError, match="no case in common"):
-        compare([eager, result()], [eager, result(backend="xla")])
+        compare([eager, result()], [eager, result(backend="xla"), result(backend="tvm")])
 
 
 def timed(name, time, eager=1000.0, spread=1.02):
