@@ -202,15 +202,19 @@ class Checker:
         label(self._issues, records, results, versions)
         for issue in review(self._issues, records, results, versions):
             warnings.warn(f"{issue.id}: {known_state(issue)}. {issue.reason}", KnownIssueWarning, stacklevel=4)
+        self._conclude(records, results, list(pool.hellos))
+        return results
+
+    def _conclude(self, records: Mapping[str, CaseRecord], results: Sequence[Result], backends: Sequence[str]) -> None:
+        __tracebackhide__ = True
         if failed := [result for result in results if result.verdict in self._fail_on and result.known is None]:
             raise Divergence(_describe(failed, records), failed)
-        for backend in [name for name in pool.hellos if name != EAGER] or [EAGER]:
+        for backend in [name for name in backends if name != EAGER] or [EAGER]:
             own = [result for result in results if result.backend == backend]
             if not any(result.verdict in COMPARED or result.known for result in own):
                 raise NothingCompared(f"{backend} compared nothing:\n{_describe(own, records)}")
         if loose := [result for result in results if result.verdict == "inconclusive" and result.known is None]:
-            warnings.warn(_describe(loose, records).partition("\n\n")[0], InconclusiveWarning, stacklevel=4)
-        return results
+            warnings.warn(_describe(loose, records).partition("\n\n")[0], InconclusiveWarning, stacklevel=5)
 
     def _started(self) -> Pool:
         if self._pool is None:
