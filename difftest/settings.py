@@ -42,3 +42,5 @@ class Settings:
     """Whether a backend with dynamic shapes gets further calls, at sizes of difftest's choosing."""
     warms_up: bool = True
     """Whether a new worker first compiles a trivial program. One that will take a single model does not."""
+    fired: tuple[str, ...] = field(default=(), repr=False)
+    """Globs. A case in which no such pass fires is left out. They change no result, so the cache's keys lack them."""

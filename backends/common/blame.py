@@ -10,7 +10,7 @@ from torch import Tensor
 
 from difftest.backend import Blame, Executable, Lab, ModelLab, Program, in_eager
 
-from .dynamo import compiling
+from .dynamo import compiling, is_one_graph
 from .models import Conditions, compiled_model
 
 Fact = TypeVar("Fact")
@@ -46,7 +46,7 @@ class ProgramTrials:
 
     @property
     def is_one_graph(self) -> bool:
-        return self.lab.program.mode == "eval" and not self.lab.program.later
+        return is_one_graph(self.lab.program)
 
     def fails(self, name: str, under: Conditions = nullcontext, **settings: Any) -> bool | None:
         def build() -> Executable:

@@ -61,6 +61,11 @@ def dynamism(target: Target, program: Program) -> bool | None:
     return True if "dynamic" in target.variants else None if program.later else False
 
 
+def is_one_graph(program: Program) -> bool:
+    """A backward graph, or that of a later call, is compiled only once the one before it has run."""
+    return program.mode == "eval" and not program.later
+
+
 class WithConstants(torch.nn.Module):
     """Holds some of a function's arguments as buffers, which is how torch's compilers know constants."""
 

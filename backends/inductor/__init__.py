@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,21 +24,25 @@ from difftest.backend import (
     Model,
     ModelLab,
     OutOfBounds,
+    Pass,
     Program,
     Script,
     SimulatedRun,
     Target,
     Unavailable,
+    Watch,
 )
 
 from ..common.blame import ModelTrials, ProgramTrials, blame_eager
-from ..common.dynamo import compiling, dynamism, features, parse_options, require_dynamo
+from ..common.dynamo import compiling, dynamism, features, is_one_graph, parse_options, require_dynamo
 from ..common.models import compiled_model, model_dynamism, model_script
 from ..common.script import compiled_script
 from ..common.versions import torch_versions
 from .audit import AuditorFor, Hooks
 from .blame import Inquiry
 from .build import Build
+from .fired import Record
+from .switches import building_nothing
 
 if TYPE_CHECKING:
     from .gpu_sim import Simulation
@@ -90,9 +94,11 @@ class Inductor:
         self._candidate: int | None = None
         """That of the failure which was last blamed."""
         self._build = Build(quick=False)
+        self._watch = Watch()
         if target.is_guest:
             return
         require_dynamo()
+        self._record = Record()
         # One case has few kernels, and a pool of compile processes would only compete with the other workers.
         config.compile_threads = 1
         # CUDA graphs reuse their outputs' memory, which would defeat the checks of aliasing.
@@ -120,6 +126,30 @@ class Inductor:
         triton = {"triton": importlib.import_module("triton").__version__} if uses_triton else {}
         return torch_versions() | triton | {"C++ build": self._build.name}
 
+    @contextmanager
+    def watching(self, watch: Watch) -> Iterator[None]:
+        outer, self._watch = self._watch, watch
+        try:
+            with self._record.noting(watch.fired):
+                yield
+        finally:
+            self._watch = outer
+
+    def passes(self) -> Collection[Pass]:
+        """Inductor registers its patterns when it first needs them, and names its passes as it runs them."""
+        if not self._record.has_seen_passes:
+            model = Model(torch.nn.Linear(2, 2, device=self._target.device).eval(), "eval", list, lambda kind: kind())
+            compiled = compiled_model(model, self._building, options=self._options)
+            with (
+                self.watching(Watch()),
+                building_nothing(),
+                suppress(Exception),
+                compiled.conditions(),
+                torch.no_grad(),
+            ):
+                compiled.call(torch.ones(2, 2, device=self._target.device))
+        return self._record.passes()
+
     def simulate(self, run: SimulatedRun) -> None:
         assert self._simulation is not None
         self._simulation.run = run
@@ -140,7 +170,10 @@ class Inductor:
                 run(inputs)
 
         build.sources.clear()
-        with compiling(program, self._target.device, dynamic=dynamic, options=self._options) as compiled:
+        with (
+            building_nothing() if self._watch.is_all and is_one_graph(program) else nullcontext(),
+            compiling(program, self._target.device, dynamic=dynamic, options=self._options) as compiled,
+        ):
             code = "\n".join(run_and_get_code(first_run)[1])
         executable = Executable(run, code=code, executed_as=classify(code), notes=notes)
         return replace(executable, fetch=simulation.fetcher(program)) if simulation else executable

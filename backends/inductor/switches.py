@@ -5,17 +5,18 @@ the bisector's own search keeps its state in files, and takes a different failur
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 from unittest.mock import patch
 
 from torch._functorch import config as aot_config
-from torch._inductor import config, ir, pattern_matcher
+from torch._inductor import config, ir
 from torch._inductor.compiler_bisector import CompilerBisector
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+
+from .passes import Step, intercepting
 
 Kind = Literal["decomposition", "pass", "pattern", "lowering"]
 
@@ -62,27 +63,19 @@ class _Switchboard:
             return self.skips(Part("decomposition", ".".join(debug_info().split("'")[1::2]) or debug_info()))
         return self.skips(Part("pass", debug_info(), subsystem))
 
-    def watching(self, apply: Callable[..., Any]) -> Callable[..., Any]:
-        def apply_pass(observer: GraphTransformObserver, function: Any) -> Any:
-            part = Part("pass", observer.passname, observer.subsystem or "")
-            is_new, before = part not in self._used, str(observer.gm.graph)
-            outer, self._subsystem = self._subsystem, part.subsystem
-            result = apply(observer, function)
-            self._subsystem = outer
-            if is_new and part in self._used and str(observer.gm.graph) == before:
-                self._used.remove(part)
-            return result
-
-        return apply_pass
-
-    def gating(self, apply: Callable[..., None]) -> Callable[..., None]:
-        def apply_pattern(entry: Any, match: Any, graph: Any, node: Any) -> None:
-            handler = getattr(entry, "handler", None)
-            name = getattr(handler, "__name__", None) or getattr(entry, "pattern_name", None)
-            if not self.skips(Part("pattern", name or f"for {node.target}", self._subsystem)):
-                apply(entry, match, graph, node)
-
-        return apply_pattern
+    def intercept(self, step: Step, take: Callable[[], Any]) -> Any:
+        if step.kind == "pattern" and step.applied:
+            return None if self.skips(Part("pattern", step.applied.name.split(".")[-1], self._subsystem)) else take()
+        if step.observer is None:
+            return take()
+        part = Part("pass", step.observer.passname, step.observer.subsystem or "")
+        is_new, differs = part not in self._used, step.snapshot()
+        outer, self._subsystem = self._subsystem, part.subsystem
+        result = take()
+        self._subsystem = outer
+        if is_new and part in self._used and not differs(result):
+            self._used.remove(part)
+        return result
 
 
 @contextmanager
@@ -95,16 +88,23 @@ def switched(is_off: Callable[[Part], bool] = lambda _: False, used: list[Part] 
         # The environment can force the caches on, but not during a bisection.
         stack.enter_context(patch.object(CompilerBisector, "bisection_enabled", True))
         stack.enter_context(patch.object(CompilerBisector, "disable_subsystem", board.disable_subsystem))
-        for method in ("apply_gm_pass", "apply_graph_pass"):
-            watched = board.watching(getattr(GraphTransformObserver, method))
-            stack.enter_context(patch.object(GraphTransformObserver, method, watched))
-        for entry in pattern_matcher.PatternEntry.__subclasses__():
-            stack.enter_context(patch.object(entry, "apply", board.gating(entry.apply)))
+        stack.enter_context(intercepting(board.intercept))
         yield
 
 
 class _Surveyed(Exception):
     """Stops Inductor before it builds or runs a kernel."""
+
+
+def _only_write_code(graph: GraphLowering, codes: list[str]) -> NoReturn:
+    sources = graph.codegen_with_cpp_wrapper() if graph.cpp_wrapper else graph.codegen()
+    codes.extend(source.value for source in sources if source)
+    raise _Surveyed
+
+
+def building_nothing() -> AbstractContextManager[Any]:
+    """Compiling raises as soon as the first graph's code is written."""
+    return patch.object(GraphLowering, "compile_to_module", lambda graph: _only_write_code(graph, []))
 
 
 def survey(compile_it: Callable[[], object], is_one_graph: bool) -> Survey:
@@ -120,9 +120,7 @@ def survey(compile_it: Callable[[], object], is_one_graph: bool) -> Survey:
         if not is_one_graph:
             with patch.object(GraphLowering, "save_output_code", codes.append):
                 return build(graph)
-        sources = graph.codegen_with_cpp_wrapper() if graph.cpp_wrapper else graph.codegen()
-        codes.extend(source.value for source in sources if source)
-        raise _Surveyed
+        _only_write_code(graph, codes)
 
     codes: list[str] = []
     with switched(used=found.parts), patch.object(GraphLowering, "compile_to_module", write_code), suppress(Exception):

@@ -24,6 +24,7 @@ from difftest.backend.models import (
     state_of,
 )
 from difftest.backend.operators import empty_result, foreach_forms, resolve
+from difftest.backend.passes import HasPasses, Watch
 from difftest.backend.protocol import (
     Backend,
     Declined,
@@ -42,7 +43,7 @@ from difftest.digests import content_digest
 from difftest.program import Mode, Program
 from difftest.results import Result
 from difftest.results.blame import Blame, Stage
-from difftest.results.hello import Feature
+from difftest.results.hello import Feature, Pass
 
 __all__ = [
     "Auditor",
@@ -58,12 +59,14 @@ __all__ = [
     "Feature",
     "Graph",
     "HasFeatures",
+    "HasPasses",
     "InvalidCall",
     "Lab",
     "Mode",
     "Model",
     "ModelLab",
     "OutOfBounds",
+    "Pass",
     "Place",
     "Program",
     "Reproduces",
@@ -77,6 +80,7 @@ __all__ = [
     "TriagesModels",
     "Unavailable",
     "Unsupported",
+    "Watch",
     "WrongKernel",
     "bind",
     "content_digest",

@@ -1,5 +1,6 @@
 """`difftest check`, which takes the options of `difftest run`."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -46,12 +47,14 @@ class ChosenModels:
         return [case for case in self.cases if case.file.path in files[self.shard.number - 1 :: self.shard.count]]
 
 
-def check(sweep: Sweep, chosen: ChosenModels) -> None:
+def check(sweep: Sweep, chosen: ChosenModels, limit: int | None) -> None:
+    """`limit` is for --fired."""
     cases = chosen.own_cases()
     files, modes = {case.file.path for case in cases}, dict.fromkeys(case.file.mode for case in cases)
     part = f" (shard {chosen.shard})" if chosen.shard else ""
-    sweep.begin(
-        f"{counted(len(files), 'model')}{part}, in {' and '.join(modes)},", chosen, map(model_record, cases), {}
-    )
-    pending = [(c.id, c.file) for c in cases if any((c.id, *slot) not in sweep.done for slot in sweep.slots)]
-    sweep.run(pending, len(pending), len(cases))
+    if limit is not None:
+        order = sorted(files)
+        random.Random(sweep.pool.settings.seed).shuffle(order)
+        cases = sorted(cases, key=lambda case: order.index(case.file.path))
+    what = f"{counted(len(files), 'model')}{part}, in {' and '.join(modes)},"
+    sweep.cover(what, chosen, [(model_record(case), case.file) for case in cases], limit)

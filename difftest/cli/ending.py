@@ -15,6 +15,7 @@ from difftest.ci.known_files import load_known
 from difftest.ci.pairing import parse_pairs, require
 from difftest.ci.status import SKIP_INVALID, bad_models, compared_nothing, failures, unchecked_files
 from difftest.cli import options
+from difftest.cli.fired import none_fired
 from difftest.cli.progress import print_summary
 from difftest.cli.report import publish
 from difftest.cli.terminal import Status, complain, say
@@ -115,7 +116,7 @@ class Ending:
             raise problem
         if failures(run):
             return Status.FOUND
-        if why := compared_nothing(run):
+        if why := none_fired(run) or compared_nothing(run):
             complain(why)  # and not raised, since its errors can still be triaged
             return Status.USAGE
         if files := unchecked_files(run):

@@ -13,6 +13,7 @@ from difftest.fuzz.requests import Catalogued
 from difftest.program import Mode, Program, parse_program
 from difftest.program.printing import format_line
 from difftest.results import CaseRecord
+from difftest.runner.identity import record
 from difftest.settings import EAGER, BackendSpec
 from difftest.sources import select
 from difftest.store.export import replace_file
@@ -20,6 +21,7 @@ from difftest.store.export import replace_file
 HELP = """Generate new programs and run them, for --budget (default: 10m) or up to --limit programs.
 
 The selection gives the calls to mutate, and --op the operators that every program must use one of.
+With --fired, --limit counts the programs in which the pass fires, and the budget holds too.
 With --shard, each shard has its own sequence of programs, and its own --budget and --limit.
 """
 BUDGET = "10m"
@@ -45,17 +47,20 @@ def fuzz(
     programs_of_seeds = [replace(case.program.at(0).inlined(), mode="eval") for case in seeds]
     wishes = Wishes(sequence, programs_of_seeds, ops, own_seeds, modes)
     campaign = Campaign(wishes, generator, pool.nursery.scratch / "generating.prog", len(sweep.slots), complain)
-    unfinished = campaign.resume(stored.cases, stored.results)
+    unfinished = campaign.resume(stored.considered or stored.cases, stored.results)
 
     def programs() -> Iterator[tuple[str, Program]]:
-        yield from unfinished
-        while limit is None or len(campaign) < limit:
-            yield campaign.next(sweep.add_case)
+        while unfinished:
+            yield unfinished.pop(0)
+        while limit is None or len(campaign) - len(sweep.passed_over) < limit:
+            yield campaign.next(lambda case: sweep.add_case(record(case)))
 
     try:
-        sweep.run(programs(), limit or LAG * LAG, limit, campaign.add)
+        sweep.run(programs, limit or LAG * LAG, limit, campaign.add)
     finally:
-        write_programs(list(sweep.records.values()), sweep.store.folder)
+        write_programs(
+            [case for case in sweep.records.values() if case.id not in sweep.passed_over], sweep.store.folder
+        )
 
 
 def write_programs(cases: Collection[CaseRecord], folder: Path) -> None:

@@ -12,6 +12,7 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from difftest.cli.fired import print_fired
 from difftest.cli.terminal import STYLES, console, print_table, say
 from difftest.report import wording
 from difftest.report.speedups import (
@@ -52,12 +53,13 @@ class Display:
         self._start = self._last_line = time.monotonic()
         self._mutex = threading.Lock()
         self._shown: set[tuple[str, str, str]] = set()
-        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("results"), TimeElapsedColumn())
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("results{task.description}"), TimeElapsedColumn())
         left = (TimeRemainingColumn(), TextColumn("left"))
         self._bar = Progress(
             *columns, *left, console=console(), transient=True, speed_estimate_period=300, auto_refresh=not timing
         )
         self._task = self._bar.add_task("", total=total, completed=done)
+        self._passed_over = 0
         self._live = sys.stdout.isatty()
 
     def __enter__(self) -> Self:
@@ -85,12 +87,22 @@ class Display:
                     style = "dim" if known else STYLES[result.verdict]
                     line = Text.assemble((result.verdict, style), printable(known + rest))
                     self._bar.console.print(line, no_wrap=True, overflow="ellipsis")
-            now = time.monotonic()
-            if not self._live and self._done > self._first and now - self._last_line > _SECONDS_BETWEEN_LINES:
+            now, has_news = time.monotonic(), self._done > self._first or self._passed_over
+            if not self._live and has_news and now - self._last_line > _SECONDS_BETWEEN_LINES:
                 self._last_line = now
                 say(self._state(now - self._start))
 
+    def pass_over(self) -> None:
+        with self._mutex:
+            self._passed_over += 1
+            self._bar.update(self._task, description=self._left_out())
+
+    def _left_out(self) -> str:
+        return f", {wording.counted(self._passed_over, 'case')} left out by --fired"
+
     def _state(self, elapsed: float) -> str:
+        if self._passed_over:
+            return f"{self._done:,} results{self._left_out()}, in {timedelta(seconds=round(elapsed))}"
         if self._total is None:
             return f"{self._done:,} results of {len(self._cases):,} programs, in {timedelta(seconds=round(elapsed))}"
         left = elapsed / (self._done - self._first) * (self._total - self._done)
@@ -186,6 +198,7 @@ def print_summary(run: StoredRun) -> None:
     print_table(["backend", *shown, "speedup"], rows, numeric=True)
     for position, line in enumerate(kernel_counts(run)):
         say(line if position else f"\n{line}")
+    print_fired(run)
     _print_inconclusive(run)
     for position, issue in enumerate(run.known):
         if not position:

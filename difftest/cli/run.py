@@ -18,7 +18,7 @@ import typer
 from difftest.cache.reuse import Reuse
 from difftest.cli import check, ending, fuzz, options
 from difftest.cli import selection as select
-from difftest.cli.sweep import Sweep, replay
+from difftest.cli.sweep import Sweep, replay, require_passes
 from difftest.cli.terminal import Status, complain
 from difftest.cli.triage import triage
 from difftest.errors import UsageError
@@ -41,6 +41,7 @@ def run(
     op: select.OpOption = None,
     model: select.ModelOption = None,
     case: select.CaseOption = None,
+    fired: select.FiredOption = None,
     limit: select.LimitOption = None,
     skip_invalid: select.SkipInvalidOption = False,
     shard: select.ShardOption = None,
@@ -101,7 +102,7 @@ def run(
             raise UsageError(f"{flag} is for traces, and difftest check does not take it")
         if not context.args:
             raise UsageError("give a model: a .py file, a .pt2 archive, or a folder of them")
-    if fuzzing and budget is None and limit is None:
+    if fuzzing and budget is None and (limit is None or fired):
         budget = fuzz.BUDGET
     deadline = None if budget is None else time.monotonic() + options.seconds("--budget", budget)
     end = ending.Ending.from_options(fail_on, baseline, known, no_bundled_known, out, skip_invalid)
@@ -111,8 +112,10 @@ def run(
     specs = choose_backends(backends, option or (), setup or ())
     end = end.pairing(pair or (), [spec.label for spec in specs])
     modes = options.choices("--mode", mode or ("eval,train" if checking else "eval"), MODES)
+    # With --fired, the limit is met while the cases run.
+    most, wanted = (None, limit) if fired or fuzzing else (limit, None)
     models = (
-        check.ChosenModels(model_cases(context.args, modes, model or (), case or (), limit, seed)) if checking else None
+        check.ChosenModels(model_cases(context.args, modes, model or (), case or (), most, seed)) if checking else None
     )
     settings = Settings(
         device=device,
@@ -125,6 +128,7 @@ def run(
         timeout=options.seconds("--timeout", timeout),
         in_process=in_process,
         warms_up=not checking,
+        fired=tuple(fired or ()),
     )
     RunStore.check_writable(out or HOME)
     _stop_on_signals()
@@ -139,7 +143,7 @@ def run(
         validator: select.Validator = pool.problems
         if reuse is not None:
             pool.remembered, validator = reuse.hellos(), functools.partial(reuse.problems, pool.problems)
-        ops, most = (None, None) if fuzzing else (op, limit)
+        ops = None if fuzzing else op
         chosen = models or select.choose(
             traces, ops, model, case, most, seed, skip_invalid, validator, ("eval",) if fuzzing else modes
         )
@@ -151,17 +155,19 @@ def run(
             complain(f"left out the backend {name}: {reason}")
         for note in pool.spread():
             complain(note)
+        if fired:
+            require_passes(pool)
         folder = out or new_folder(part)
         command = shlex.join(["difftest", *sys.argv[1:], *([] if out else ["--out", str(folder)])])
         with closing(RunStore(folder)) as store:
             sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline, reuse), False
             try:
                 if isinstance(chosen, check.ChosenModels):
-                    check.check(sweep, chosen)
+                    check.check(sweep, chosen, wanted)
                 elif fuzzing:
                     fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case), modes=modes)
                 else:
-                    replay(sweep, chosen)
+                    replay(sweep, chosen, wanted)
             except KeyboardInterrupt:
                 pool.close()
                 interrupted = True

@@ -38,6 +38,15 @@ LimitOption = Annotated[
     int | None,
     typer.Option("--limit", metavar="N", min=1, help="A seeded sample, as varied as can be.", rich_help_panel=_PANEL),
 ]
+FiredOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--fired",
+        metavar="GLOB",
+        help="Only the cases that such a pass or pattern changes. --limit then counts those.",
+        rich_help_panel=_PANEL,
+    ),
+]
 SkipInvalidOption = Annotated[
     bool, typer.Option("--skip-invalid", help="Go on without the rows that are bad.", rich_help_panel=_PANEL)
 ]

@@ -55,6 +55,7 @@ class Campaign:
         """Take up a stored run. Returns its programs that still lack results."""
         for record in cases.values():
             self._admit(record.id, parse_program(record.program))
+            self._counts[record.id] = 0 if record.passed_over is None else self._slots
         self.add(results)
         return [(case, program) for case, program in self._order if self._counts[case] < self._slots]
 

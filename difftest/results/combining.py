@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from difftest.results.fired import united
 from difftest.results.outcomes import Outcome
 from difftest.results.verdicts import INTERNAL, JUDGED, PASSED, STAND_IN, VERDICTS
 from difftest.settings import EAGER
@@ -29,6 +30,7 @@ def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
     return replace(
         worst,
         ran_as=worst.ran_as or next((o.ran_as for o in reversed(outcomes) if o.ran_as), None),
+        fired=united(o.fired for o in outcomes),
         max_abs=_largest([o.max_abs for o in outcomes]),
         max_rel=_largest([o.max_rel for o in outcomes]),
         max_ulp=_largest([o.max_ulp for o in outcomes]),

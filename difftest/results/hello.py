@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 # What an adapter can take beyond a program that is called once, in `eval` mode. docs/backends.md describes each.
 Feature: TypeAlias = Literal["train", "own derivatives", "calls", "dynamic", "simulated"]
+
+
+class Pass(NamedTuple):
+    """A pass or a pattern of a compiler. Its name is the same in every run."""
+
+    name: str
+    is_own: bool = False
+    """It is the user's, and not one that comes with the compiler."""
 
 
 @dataclass
@@ -24,3 +32,5 @@ class Hello:
     """A hash of each module that it has loaded from outside the installed packages and the libraries' checkouts."""
     code: dict[str, str] = field(default_factory=dict)
     """A hash of each of its libraries, which whoever started the worker adds."""
+    passes: dict[str, bool] | None = None
+    """What could fire, and whether each is the user's own. None if it cannot tell. Empty until it has been asked."""

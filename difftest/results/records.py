@@ -85,6 +85,8 @@ class CaseRecord:
     mode: Mode = "eval"
     file: str | None = None
     """A model's file. It is empty for a graph of `difftest watch` that none was written for, and None for a program."""
+    passed_over: list[str] | None = None
+    """If `--fired` has left the case out, what fired in it instead."""
 
     @property
     def title(self) -> str:
@@ -173,6 +175,7 @@ class Result(_Slotted):
     kernel_speedup_high: float | None = None
     cpu_nodes: list[str] | None = None
     shared_through: Way | None = None
+    fired: list[str] | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -53,9 +53,11 @@ Explanation: TypeAlias = Literal[
     "flushed subnormals", "a less accurate algorithm", "narrow accumulator or intermediates", "rounded to bf16"
 ]
 # Why difftest lost a result.
-Loss: TypeAlias = Literal["fault of difftest", "lost nodes", "bad model", "stand-in"]
+Loss: TypeAlias = Literal["fault of difftest", "lost nodes", "bad model", "stand-in", "not fired"]
 INTERNAL: Final = "fault of difftest"
 LOST_NODES: Final = "lost nodes"
 BAD_MODEL: Final = "bad model"
 STAND_IN: Final = "stand-in"
+# A lane's answer for a case that `--fired` leaves out. Such results are never stored.
+NOT_FIRED: Final = "not fired"
 Kind: TypeAlias = Structure | Pattern | Explanation | Loss

@@ -13,7 +13,7 @@ from difftest.results.times import Times
 from difftest.runner.limits import Quiet
 from difftest.settings import EAGER
 from difftest.worker.plan import Plan, Source
-from difftest.worker.requests import Check, Expect, MakePlan, Reply, Request, RunEager, Time
+from difftest.worker.requests import Check, Expect, MakePlan, Reply, Request, RunEager, Screen, Time
 
 # A way of sharing that has failed for this many draws in a row is one that the machine refuses.
 _MOST_FAILURES = 3
@@ -59,6 +59,9 @@ class Draws:
         except WorkerLost as lost:
             return skipped(f"torch cannot work out the program's shapes: {lost}", transient=True)
         return plan
+
+    def screening(self) -> Request[list[str] | None]:
+        return Screen(self._program)
 
     def timing(self, against_eager: bool, on_device: bool = False) -> Request[Times | Outcome]:
         return Time(self._program, against_eager, on_device)

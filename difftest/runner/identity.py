@@ -40,7 +40,7 @@ def identity(
     settings: Settings, specs: Sequence[BackendSpec], hellos: Mapping[str, Hello], ids: Sequence[str]
 ) -> Identity:
     selection = hashlib.sha256(" ".join(sorted(ids)).encode()).hexdigest()[:10]
-    return {
+    found: Identity = {
         "difftest build": build(),
         "backends": list(hellos),
         "versions": {label: hello.versions for label, hello in hellos.items()},
@@ -59,6 +59,9 @@ def identity(
         "threads": settings.threads,
         "cases": f"{len(ids)} cases, {selection}",
     }
+    if settings.fired:
+        found["fired"] = list(settings.fired)
+    return found
 
 
 def record(case: Case) -> CaseRecord:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,9 +11,10 @@ from difftest.program.models import Compilable, ModelFile
 from difftest.registry import is_bundled
 from difftest.results import INTERNAL, Result
 from difftest.results.combining import combined, is_lasting, may_have_corrupted, weakness
+from difftest.results.fired import matching, united
 from difftest.results.outcomes import Outcome, WorkerLost, bad_model, skipped
 from difftest.results.times import Times
-from difftest.results.verdicts import JUDGED
+from difftest.results.verdicts import JUDGED, NOT_FIRED
 from difftest.runner.draws import Crew, Draws, answer
 from difftest.runner.limits import Memory, Short
 from difftest.runner.model_draws import ModelDraws
@@ -39,6 +41,8 @@ class Lane(Crew):
     """The file that its workers have last run."""
     unprofiled: set[str] = field(default_factory=set)
     """The backends whose workers have died or hung under the GPU's profiler."""
+    screens: Collection[str] = ()
+    """The backends in which a pass of `settings.fired` could fire."""
 
     def run(self, case: str, program: Compilable, done: Collection[tuple[str, str, str]], sink: Sink) -> None:
         """Give the sink each result of the case that is not `done`, a profile at a time."""
@@ -97,6 +101,7 @@ class _CaseRun:
         self._ended = self._draws.ended
         self._speed: dict[str, Times | None] = dict.fromkeys(lane.simulated)
         self._plan = Plan()
+        self._fired: dict[str, list[str] | None] = {}
         self._doubtful: set[str] = set()
         self._retried: set[str] = set()
         self._tainted: set[str] = set()
@@ -115,7 +120,7 @@ class _CaseRun:
                 admitted.enter_context(lane.memory.admit(0 if self._ended else self._plan.memory, lane.workers))
             except Short as short:
                 self._end_all(self._too_large(short.free))
-            for profile in lane.settings.values:
+            for profile in lane.settings.values if self._screened() else ():
                 wanted = [label for label in lane.workers if (self._case, label, profile) not in self._done]
                 if wanted:
                     self._profile(profile, wanted)
@@ -127,6 +132,24 @@ class _CaseRun:
                     lane.call(label, Release())
         for label in self._tainted:
             lane.workers[label].stop()
+
+    def _screened(self) -> bool:
+        """Whether `--fired` keeps the case. One that kills a worker first is kept, since the pass may be the cause."""
+        lane, slots = self._lane, list(itertools.product(self._lane.workers, self._lane.settings.values))
+        is_begun = any((self._case, *slot) in self._done for slot in slots)
+        if not lane.settings.fired or is_begun or any(o.kind or o.transient for o in self._ended.values()):
+            return True
+        for label in () if self._ended else lane.screens:
+            fired = answer(functools.partial(lane.call, label, self._draws.screening()))
+            if isinstance(fired, Outcome):
+                return True
+            self._fired[label] = fired
+            if matching(lane.settings.fired, fired):
+                return True
+        left_out = [Result(self._case, *s, "skipped", kind=NOT_FIRED, fired=self._fired.get(s[0])) for s in slots]
+        with lane.quiet.working():
+            self._sink(left_out, {})
+        return False
 
     def _too_large(self, free: int) -> Outcome:
         size = f"{self._plan.elements:,} elements need about {self._plan.memory / 2**30:,.1f} GiB to check"
@@ -203,6 +226,7 @@ class _CaseRun:
         result.case, result.backend, result.values, result.mode = self._case, label, profile, self._program.mode
         result.device, result.dtype = lane.device, lane.settings.dtype
         result.seed, result.threads = lane.settings.seed, lane.settings.threads
+        result.fired = united([result.fired, self._fired.get(label)])
         result.simulated = label in lane.simulated
         result.ran_as = result.ran_as or plan.ran_as
         result.scaled, result.elements, result.budget = plan.scaled, plan.elements, plan.budget

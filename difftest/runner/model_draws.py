@@ -7,7 +7,7 @@ from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, bad_mo
 from difftest.results.times import Times
 from difftest.runner.draws import Crew, answer
 from difftest.settings import EAGER
-from difftest.worker.model_requests import CheckModel, ExpectModel, ExplainModel, PlanModel, TimeModel
+from difftest.worker.model_requests import CheckModel, ExpectModel, ExplainModel, PlanModel, ScreenModel, TimeModel
 from difftest.worker.plan import Plan, Source
 from difftest.worker.requests import Request
 
@@ -37,6 +37,9 @@ class ModelDraws:
 
     def _lost(self, lost: WorkerLost, when: str) -> Outcome:
         return bad_model(f"{self._file.path}: as {when}, {lost}", transient=True)
+
+    def screening(self) -> Request[list[str] | None]:
+        return ScreenModel(self._file)
 
     def timing(self, against_eager: bool, on_device: bool = False) -> Request[Times | Outcome]:
         return TimeModel(self._file, against_eager, on_device)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Generic, Self, TypeVar
@@ -19,6 +20,7 @@ from difftest.processes.nursery import Nursery, Stopped
 from difftest.processes.workers import LocalWorker, ProcessWorker, Worker
 from difftest.program import Program
 from difftest.program.models import Compilable, ModelFile
+from difftest.results.fired import matching
 from difftest.results.hello import Hello
 from difftest.results.outcomes import InternalFault, WorkerLost
 from difftest.results.records import WAYS
@@ -26,7 +28,7 @@ from difftest.runner.gpus import VISIBLE, GpuMemory, visible_gpus
 from difftest.runner.lane import Lane, Sink, Witness
 from difftest.runner.limits import Memory, Quiet, available_memory
 from difftest.settings import EAGER, BackendSpec, Settings
-from difftest.worker.requests import DeviceMemory, Validate
+from difftest.worker.requests import DeviceMemory, ListPasses, Validate
 
 Item = TypeVar("Item")
 _WORKER_BYTES = 2**29
@@ -192,10 +194,18 @@ class Pool:
         (_, total), quiet = workers[EAGER].call(DeviceMemory()), Quiet()
         return _Site(workers, gpu, GpuMemory(total, self._memory, quiet), quiet)
 
-    def hash_libraries(self) -> None:
-        """After `start`, complete the greetings."""
-        for hello in self.hellos.values():
+    def complete_hellos(self) -> None:
+        """After `start`, add what only a run needs, and from only one worker of each backend."""
+        for label, hello in self.hellos.items():
+            if not hello.code and hello.passes is not None:
+                with suppress(WorkerLost):  # a user's patch may kill every compilation, which the cases will show
+                    hello.passes = self._first[label].call(ListPasses())
             hello.code = hello.code or code_of_libraries(hello.versions)
+
+    def screens(self) -> list[str]:
+        """The backends that know a pass of `settings.fired`, or that could not list theirs."""
+        listed = {label: hello.passes for label, hello in self.hellos.items() if hello.passes is not None}
+        return [label for label, passes in listed.items() if not passes or matching(self.settings.fired, passes)]
 
     def spread(self) -> list[str]:
         """After `start`, take on the other visible GPUs too. Returns a line for each that is left out."""
@@ -266,6 +276,7 @@ class Pool:
                 site.memory.workers += workers.values()
             lane = Lane(*crew, settings=self.settings, device=device, memory=site.memory, witness=self.witness)
             lane.simulated = [name for name, hello in self.hellos.items() if "simulated" in hello.features]
+            lane.screens = self.screens()
             self._lanes.append(lane)
         return self._lanes[number]
 

@@ -66,12 +66,12 @@ def _matching(flag: str, patterns: Sequence[str], names: set[str], spellings: Ca
         glob = pattern.strip().lower()
         found = {name for name, texts in spelled.items() if glob in texts or fnmatch.filter(texts, glob)}
         if not found:
-            raise UsageError(f"{flag} {pattern!r} matches nothing in these traces{_hint(glob, spelled)}")
+            raise UsageError(f"{flag} {pattern!r} matches nothing in these traces{near_names(glob, spelled)}")
         matched |= found
     return matched
 
 
-def _hint(text: str, spelled: dict[str, list[str]]) -> str:
+def near_names(text: str, spelled: dict[str, list[str]]) -> str:
     if not spelled:
         return ": they name none"
     stem = text.strip("*")
@@ -99,7 +99,7 @@ def _identified(text: str, cases: Sequence[Case]) -> list[str]:
         raise UsageError(f"--case {text!r} is the start of several ids: {_some(found)}")
     if found := found or [id_ for name, id_ in named if fnmatch.fnmatchcase(name, text)]:
         return found
-    hint = _hint(text.lower(), {name: [name.lower()] for name, _ in named}) if named else ""
+    hint = near_names(text.lower(), {name: [name.lower()] for name, _ in named}) if named else ""
     raise UsageError(f"--case {text!r} is neither a case's id nor a program's name in these traces{hint}")
 
 

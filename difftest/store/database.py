@@ -49,6 +49,8 @@ class StoredRun:
     results: list[Result]
     code: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """Generated code by case and backend. For a wrong model its first wrong kernel, and for our fault a traceback."""
+    considered: dict[str, CaseRecord] = field(default_factory=dict)
+    """If `--fired` has left cases out: those and the others, in their order."""
 
     @property
     def identity(self) -> Identity:
@@ -72,6 +74,15 @@ class StoredRun:
     def fail_on(self) -> Sequence[str] | None:
         """The verdicts of `--fail-on`, if it was given."""
         return self.meta.get("fail on")
+
+    @property
+    def passes(self) -> dict[str, dict[str, bool]]:
+        """For each backend that can tell, the passes that could fire, and whether each is the user's own."""
+        return dict(self.meta.get("passes", {}))
+
+    @property
+    def passed_over(self) -> list[CaseRecord]:
+        return [case for case in self.considered.values() if case.id not in self.cases]
 
     @property
     def notes(self) -> list[str]:
@@ -103,7 +114,8 @@ def _read(connection: sqlite3.Connection) -> StoredRun:
     for result in results if connection.execute("PRAGMA user_version").fetchone() == (1,) else ():
         from_format_1(result)
     code = Listings(connection.execute("SELECT case_id, backend, deflated FROM code"))
-    run = StoredRun(meta, {case.id: case for case in cases}, results, code)
+    run = StoredRun(meta, {case.id: case for case in cases if case.passed_over is None}, results, code)
+    run.considered = {case.id: case for case in cases} if len(cases) > len(run.cases) else {}
     if any(result.case not in run.cases or result.verdict not in VERDICTS for result in results):
         raise ValueError("a result is damaged")
     return run
@@ -139,7 +151,7 @@ def write_copy(run: StoredRun, folder: Path) -> None:
     partial = folder / f".{DATABASE_FILE}.partial"
     tables: dict[str, Iterable[tuple[Any, ...]]] = {
         "meta VALUES (?, ?)": ((key, json.dumps(value)) for key, value in (run.meta | {_COPY: True}).items()),
-        "cases VALUES (?, ?)": ((case.id, json.dumps(vars(case))) for case in run.cases.values()),
+        "cases VALUES (?, ?)": ((case.id, json.dumps(vars(case))) for case in (run.considered | run.cases).values()),
         "results VALUES (?, ?, ?, ?)": ((*result.key, json.dumps(vars(result))) for result in run.results),
         "code VALUES (?, ?, ?)": ((*key, zlib.compress(text.encode())) for key, text in run.code.items()),
     }
@@ -240,6 +252,11 @@ class RunStore:
         with self._writing():
             self._cases[case.id] = case
             self._db.execute("INSERT INTO cases VALUES (?, ?)", (case.id, json.dumps(vars(case))))
+
+    def pass_over(self, case: CaseRecord) -> None:
+        """Store that `--fired` has left the case out."""
+        with self._writing():
+            self._db.execute("UPDATE cases SET record = ? WHERE id = ?", (json.dumps(vars(case)), case.id))
 
     def add(self, results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
         with self._writing():

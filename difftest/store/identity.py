@@ -26,6 +26,8 @@ Identity = TypedDict(
         "threads": int,
         "cases": str,
         "shard": NotRequired[str],
+        "fired": NotRequired[list[str]],
+        "limit": NotRequired[int],
         "fuzz": NotRequired[dict[str, list[str]]],
     },
 )

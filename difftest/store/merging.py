@@ -49,11 +49,13 @@ def merge(runs: Sequence[StoredRun]) -> StoredRun:
         "known": _merged_known(runs),
         "comparison": None,  # one part's comparison would excuse the findings of the others
         "notes": notes,
+        "passes": {label: passes for run in runs for label, passes in run.passes.items()},
     }
     cases = {key: case for run in runs for key, case in run.cases.items()}
     results = {result.key: result for run in runs for result in run.results}
     code = {key: text for run in runs for key, text in run.code.items()}
-    return StoredRun(meta, cases, list(results.values()), code)
+    considered = {key: case for run in runs for key, case in run.considered.items()}
+    return StoredRun(meta, cases, list(results.values()), code, considered)
 
 
 def conflicts(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ from difftest.oracle.expected import Observation
 from difftest.oracle.judge.elements import same_bits
 from difftest.program import Program, format_program
 from difftest.results.hello import Feature
+from difftest.worker.fired import Fired
 from difftest.worker.harness import Harness
 
 Compiler = Callable[[Program, Sequence[Any]], Executable]
@@ -21,8 +22,15 @@ Compiler = Callable[[Program, Sequence[Any]], Executable]
 class Compilation:
     """A backend without the feature `calls` compiles for each call's shapes and numbers instead."""
 
-    def __init__(self, harness: Harness, program: Program, compiler: Compiler, features: Collection[Feature]) -> None:
-        self.program = program
+    def __init__(
+        self,
+        harness: Harness,
+        program: Program,
+        compiler: Compiler,
+        features: Collection[Feature],
+        fired: Fired | None = None,
+    ) -> None:
+        self.program, self.fired = program, fired or Fired()
         self.latest: Executable | None = None
         self.seconds: float | None = None
         self._harness, self._compiler, self._features = harness, compiler, features
@@ -34,7 +42,7 @@ class Compilation:
         program = self.program.at(number)
         return program if "calls" in self._features else program.inlined()
 
-    def executable(self, number: int, tensors: Sequence[Tensor]) -> Executable:
+    def executable(self, number: int, tensors: Sequence[Tensor], names_only: bool = False) -> Executable:
         """What runs that call. The first call must be asked for first."""
         call, is_whole = self.call(number), "calls" in self._features
         constants = constants_of(call, tensors)
@@ -48,7 +56,8 @@ class Compilation:
             with self._harness.backend_work("compiling"):
                 self._require_features(call)
                 start = time.perf_counter()
-                self._executables[key] = self._compiler(self.program if is_whole else call, examples)
+                with self.fired.watching(names_only):
+                    self._executables[key] = self._compiler(self.program if is_whole else call, examples)
                 self.seconds = (self.seconds or 0) + time.perf_counter() - start
         self.latest = self._executables[key]
         return self.latest
@@ -61,4 +70,6 @@ class Compilation:
             raise Declined("the program writes to inputs that share memory, and the backend takes each input apart")
 
     def observe(self, number: int, tensors: Sequence[Tensor]) -> Observation:
-        return self._harness.run(self.executable(number, tensors), self.call(number), tensors)
+        executable = self.executable(number, tensors)
+        with self.fired.watching():  # a call may compile again
+            return self._harness.run(executable, self.call(number), tensors)

@@ -36,6 +36,14 @@ class ExpectModel(Request[Outcome]):
 
 
 @dataclass(frozen=True)
+class ScreenModel(Request[list[str] | None]):
+    file: ModelFile
+
+    def answer(self, service: "Service") -> list[str] | None:
+        return service.models.screen(self.file)
+
+
+@dataclass(frozen=True)
 class CheckModel(Request[Outcome]):
     file: ModelFile
     path: Path

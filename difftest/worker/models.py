@@ -4,16 +4,15 @@ import functools
 import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from difftest.backend.models import Arguments, Audits, CompiledModel, CompilesModels, Model
-from difftest.backend.protocol import Backend, Declined, Executable
+from difftest.backend.protocol import Backend, Declined
 from difftest.inputs import Draw
 from difftest.inputs.tensors import fill
 from difftest.models import calling
@@ -29,7 +28,9 @@ from difftest.results.outcomes import InternalFault, Outcome, bad_model
 from difftest.results.times import Times
 from difftest.results.verdicts import FAULTLESS, PASSED, Phase
 from difftest.worker import device_timing, timing
+from difftest.worker.fired import Fired
 from difftest.worker.harness import BackendRaised, Harness
+from difftest.worker.model_timing import timed
 from difftest.worker.plan import Plan
 from difftest.worker.simulated import simulated, simulator_of
 from difftest.worker.tensor_files import load, save
@@ -46,6 +47,7 @@ class Built:
     file: ModelFile
     model: Model
     compiled: CompiledModel
+    fired: Fired
     exported: ExportedModel | None = None
     seconds: float | None = None
     """What its first calls took, once they have been made."""
@@ -146,15 +148,15 @@ class ModelService:
 
     def build(self, file: ModelFile, start: Start | None, build: Build | None = None) -> Built:
         """A new model. It is the backend's own compilation unless `build` is given."""
-        model, backend = self._load(file), self.backend
-        with self.harness.backend_work("compiling"):
+        model, backend, fired = self._load(file), self.backend, Fired(None if build else self.backend)
+        with self.harness.backend_work("compiling"), fired.watching():
             if start is not None:
                 _restore(as_it_is(model), [((), {})], start)
             build = build or (backend.compile_model if isinstance(backend, CompilesModels) else None)
             if build is not None:
-                return Built(file, model, build(model))
+                return Built(file, model, build(model), fired)
             exported = ExportedModel(model, backend.compile)
-            return Built(file, model, exported.compiled, exported)
+            return Built(file, model, exported.compiled, fired, exported)
 
     def run(self, built: Built, start: Start, audit: Audit | None = None) -> Seen:
         """Make the calls. The first to be made may compile."""
@@ -168,7 +170,7 @@ class ModelService:
             backend, looks = self.backend, nullcontext()
             if audit is not None and isinstance(backend, Audits):
                 audit.call, looks = number, backend.auditing(lambda *_: audit)  # type: ignore[assignment]
-            with self.harness.backend_work(phase), looks:
+            with self.harness.backend_work(phase), built.fired.watching(), looks:
                 yield
             if audit is not None:
                 audit.compare_graphs()
@@ -186,6 +188,13 @@ class ModelService:
         if audit is not None and audit.fault:
             raise InternalFault(audit.fault)
         return seen
+
+    def screen(self, file: ModelFile) -> list[str] | None:
+        """What fires in the file's own calls. Nothing is judged."""
+        built = None
+        with suppress(BackendRaised):
+            self.run(built := self.build(file, None), Start(Draw("normal", "ordinary"), {}))
+        return built and built.fired.names
 
     def exported_calls(self) -> list[tuple[Export, list[Tensor]]]:
         """Those of the last check, if the backend took the model as a program."""
@@ -253,9 +262,10 @@ class ModelService:
                     outcome = searched(compared, built.exported, audit)
         except BackendRaised as raised:
             self._built = None
-            return Checked(replace(raised.outcome, draw=None if raised.outcome.fatal else str(start.which)))
+            draw = None if raised.outcome.fatal else str(start.which)
+            return Checked(replace(raised.outcome, draw=draw, fired=built.fired.names))
         outcome.graphs, outcome.graph_breaks = graphs
-        outcome.calls, outcome.compile_s = seen.calls, built.seconds
+        outcome.calls, outcome.compile_s, outcome.fired = seen.calls, built.seconds, built.fired.names
         outcome.ran_as = "\n".join(f"# {note}" for note in compiled.notes) or None
         outcome.cpu_nodes = built.exported.cpu_nodes() if built.exported else None
         outcome.dense_copies = not compiled.keeps_aliasing
@@ -284,8 +294,8 @@ class ModelService:
             built, model = self._built, self._built.model
             first = self._calls(model)[0]
             with harness.backend_work("being timed"), built.compiled.conditions():
-                sides = [_timed(built.compiled, model, first, built.exported)]
-                sides += [_timed(as_it_is(model), model, first, None)] if against_eager else []
+                sides = [timed(built.compiled, model, first, built.exported)]
+                sides += [timed(as_it_is(model), model, first, None)] if against_eager else []
                 flush = timing.cache_flusher(harness.device)
                 return (device_timing.GPU.measure if on_device else timing.measure)(
                     *(timing.Clock(*side, harness.synchronise, harness.announce, flush) for side in sides)
@@ -295,25 +305,3 @@ class ModelService:
         finally:
             if self._built is not None:
                 self._built.uses = _OFTEN
-
-
-def _timed(
-    compiled: CompiledModel, model: Model, first: Arguments, exported: ExportedModel | None
-) -> tuple[Executable, Callable[[], Sequence[Any]], bool]:
-    """What is timed, its arguments, and whether it needs new ones for each call."""
-
-    def run(arguments: Any) -> Any:
-        for parameter in parameters:
-            parameter.grad = None
-        return calling.step(compiled.call, arguments, model.mode, cotangents)
-
-    def versions() -> list[tuple[Item, int]]:
-        return [(item, t._version) for item, t in calling.held(replace(compiled, state=None), 0, first).items()]
-
-    cotangents: dict[Any, Tensor] = {}
-    parameters, before = list((compiled.state() if compiled.state else {}).values()), versions()
-    run(first)
-    if exported is not None:
-        export, tensors = exported.calls.pop()
-        return export.executable, lambda: tensors, False
-    return Executable(run), lambda: model.make_calls()[0], versions() != before

@@ -118,6 +118,23 @@ class Compile(Request[Outcome | None]):
 
 
 @dataclass(frozen=True)
+class Screen(Request[list[str] | None]):
+    """The passes that fire in a case, at the least cost."""
+
+    program: Program
+
+    def answer(self, service: "Service") -> list[str] | None:
+        return service.screen(self.program)
+
+
+class ListPasses(Request[dict[str, bool]]):
+    """The passes that could fire, and whether each is the user's own."""
+
+    def answer(self, service: "Service") -> dict[str, bool]:
+        return service.passes()
+
+
+@dataclass(frozen=True)
 class Time(Request[Times | Outcome]):
     """The times of the case's first call, or the failure that prevented them."""
 

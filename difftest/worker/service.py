@@ -3,6 +3,7 @@
 import functools
 import gc
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
@@ -13,8 +14,9 @@ from torch import Tensor
 from difftest.aten.shapes import shapes_of, written_inputs
 from difftest.backend.eager import in_eager
 from difftest.backend.failures import summary
+from difftest.backend.passes import HasPasses
 from difftest.backend.protocol import Backend, Declined, HasFeatures, Unavailable
-from difftest.inputs import NotRunnable, Prepared, draw, prepare
+from difftest.inputs import NotRunnable, Prepared, draw, draw_calls, draws, prepare
 from difftest.inputs.training import cotangents
 from difftest.oracle.expected import Observation
 from difftest.oracle.judge import judge, qualified
@@ -28,6 +30,7 @@ from difftest.results.times import Times
 from difftest.results.verdicts import JUDGED, PASSED
 from difftest.worker import device_timing, timing
 from difftest.worker.compilation import Compilation
+from difftest.worker.fired import Fired
 from difftest.worker.harness import BackendRaised, Harness
 from difftest.worker.models import ModelService
 from difftest.worker.reference_draw import ReferenceCall, ReferenceDraw
@@ -71,7 +74,9 @@ class Service:
 
     def compilation(self, prepared: Prepared) -> Compilation:
         if self._compilation is None or self._compilation.program is not prepared.program:
-            self._compilation = Compilation(self.harness, prepared.program, self.backend.compile, self.features)
+            self._compilation = Compilation(
+                self.harness, prepared.program, self.backend.compile, self.features, Fired(self.backend)
+            )
         return self._compilation
 
     def release(self) -> None:
@@ -171,6 +176,7 @@ class Service:
         outcome.ran_as = prepared.ran_as(*(executable.notes if executable else ()))
         outcome.executed_as = executable.executed_as if executable else None
         outcome.cpu_nodes = list(executable.cpu_nodes) or None if executable else None
+        outcome.fired = self._compilation.fired.names if self._compilation else None
         outcome.dense_copies = not self.backend.keeps_layout
         outcome.compile_s = self._compilation.seconds if self._compilation else None
         return outcome
@@ -186,6 +192,28 @@ class Service:
         except BackendRaised as raised:
             return raised.outcome
         return None
+
+    def screen(self, program: Program) -> list[str] | None:
+        """What fires. Nothing is judged, and the calls are made only where they may compile again."""
+        compilation = self.compilation(self.prepared(program))
+        whole = compilation.program
+        with self.harness.own_work():
+            calls = draw_calls(whole, self.settings.seed, draws(whole, "normal")[0], self.harness.device)
+        with suppress(BackendRaised):
+            for number, inputs in enumerate(calls):
+                tensors = self.with_cotangents(whole.at(number), inputs)
+                compilation.executable(number, tensors, names_only=True)
+                if whole.later and "calls" in self.features:
+                    compilation.observe(number, tensors)
+        return compilation.fired.names
+
+    def passes(self) -> dict[str, bool]:
+        assert isinstance(self.backend, HasPasses)
+        try:
+            with self.harness.backend_work("compiling"):
+                return dict(sorted(self.backend.passes()))
+        except BackendRaised:  # a user's patch may break every compilation, which the cases will show
+            return {}
 
     def time(self, program: Program, against_eager: bool, on_device: bool = False) -> Times | Outcome:
         """Eager runs the very program that this backend runs."""

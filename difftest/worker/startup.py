@@ -13,6 +13,7 @@ from types import ModuleType
 import torch
 
 from difftest.backend.failures import summary
+from difftest.backend.passes import HasPasses
 from difftest.backend.protocol import Backend, Target, Unavailable
 from difftest.cache.fingerprints import code_digest
 from difftest.cache.installation import other_modules
@@ -109,6 +110,7 @@ def open_service(
         service = (Baseline if spec.label == EAGER else Service)(backend, harness)
         versions = dict(backend.versions())
         hello = Hello(device, hardware(device), versions, numeric_settings(device), sorted(service.features))
+        hello.passes = {} if isinstance(backend, HasPasses) else None
         # A user's own backend, options or patch may be broken on purpose. That is a verdict, not a failure to start.
         if settings.warms_up and spec.argument is None and spec.name != EAGER:
             service.warm_up(TRIVIAL, strict=not spec.options and not spec.setup)

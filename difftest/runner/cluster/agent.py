@@ -56,7 +56,7 @@ class Agent:
             pool.start()
         except UsageError as error:
             return Offer(problem=str(error))
-        pool.hash_libraries()
+        pool.complete_hellos()
         notes = pool.spread()
         return Offer(pool.hellos, pool.left_out, pool.most_jobs(cores), notes)
 
