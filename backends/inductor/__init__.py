@@ -89,7 +89,7 @@ class Inductor:
         if target.device == "cuda" and importlib.util.find_spec("triton") is None:
             raise Unavailable("Inductor needs Triton on CUDA: install the triton release that your torch asks for")
         self._simulation = _simulation(target) if "gpu-sim" in target.variants else None
-        self._target, self._hooks = target, Hooks(self._simulation and self._simulation.active)
+        self._target, self._hooks = target, Hooks(self._simulation.active if self._simulation else None)
         self.features = features(target) | {"simulated"} if self._simulation else features(target)
         self._candidate: int | None = None
         """That of the failure which was last blamed."""
@@ -180,7 +180,7 @@ class Inductor:
 
     def blame(self, lab: Lab) -> Blame:
         device, simulation, self._candidate = self._target.device, self._simulation, lab.result.candidate
-        trials = ProgramTrials(lab, device, simulation and simulation.fetcher(lab.program))
+        trials = ProgramTrials(lab, device, simulation.fetcher(lab.program) if simulation else None)
         inquiry = Inquiry(trials, dynamism(self._target, lab.program), self._options)
         # The CPU's eager says nothing of a card's.
         blame = None if simulation else blame_eager(lab, device)

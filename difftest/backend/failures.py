@@ -23,6 +23,7 @@ _PASSING = re.compile(
     r"time.?out|timed out",
     re.IGNORECASE,
 )
+_QUOTED_SOURCE = re.compile(r"at \d+:\d+:\n.*\n *\^", re.DOTALL)
 _LONGEST = 500
 # A compiler removes what it had written, and a precompiled header is about this large.
 _LITTLE_ROOM = 2**29
@@ -45,8 +46,12 @@ def _words(error: BaseException) -> str:
 def summary(error: BaseException) -> str:
     """The exception's own words, without wrappers and boilerplate."""
     error = _unwrapped(error)
+    words = re.sub(r"\x1b\[[0-9;]*m", "", _words(error))
+    # Triton quotes the kernel's source, and says what is wrong after that or in the exception's cause.
+    if quoted := _QUOTED_SOURCE.match(words):
+        words = words[quoted.end() :].strip() or (summary(error.__cause__) if error.__cause__ else words)
     lines: list[str] = []
-    for line in re.sub(r"\x1b\[[0-9;]*m", "", _words(error)).splitlines():
+    for line in words.splitlines():
         if _ADVICE.match(line):
             break
         lines += [line.strip()] if line.strip() else []

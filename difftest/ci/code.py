@@ -37,7 +37,7 @@ def _side(results: Sequence[Result], timing: Timing | None) -> Side:
     errors = [result.ref_max_ulp for result in results if result.ref_max_ulp is not None]
     worst = max((result.verdict for result in results), key=VERDICTS.index)
     error = max(errors) if errors and all(map(math.isfinite, errors)) else None
-    return Side(worst, error, timing and timing.time, timing and timing.speedup)
+    return Side(worst, error, timing.time, timing.speedup) if timing else Side(worst, error, None, None)
 
 
 def compare_code(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from difftest.errors import UsageError
 from difftest.registry import canonical
@@ -38,7 +39,7 @@ def obvious_pairs(old: StoredRun, new: StoredRun) -> dict[str, str]:
 
 def renamed(run: StoredRun, names: Mapping[str, str]) -> StoredRun:
     """With only these backends: each has its key for a name, and the results of its value."""
-    identity = {**run.identity, "backends": list(names)}
+    identity: dict[str, Any] = {**run.identity, "backends": list(names)}
     for part in (part for part in _BY_BACKEND if isinstance(identity.get(part), dict)):
         identity[part] = {new: identity[part][old] for new, old in names.items() if old in identity[part]}
     results = [replace(r, backend=new) for new, old in names.items() for r in run.results if r.backend == old]

@@ -1,13 +1,14 @@
 """Inductor's code for a pretended H100, run on the CPU in Triton's interpreter. docs/gpu.md says what it can see."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch._inductor import config
 
-from difftest.backend import Program, SimulatedRun, to_graph
+from difftest.backend import Declined, Program, SimulatedRun, summary, to_graph
 
 from .card import CPU, CUDA, pretending
 from .graphs import relocating
@@ -17,6 +18,7 @@ from .wrapper import hosting
 
 # Real sizes get this code by default. Cases that are scaled down for the CPU would never reach it.
 _AT_ANY_SIZE = ("triton.mix_order_reduction_non_strict_mode",)
+_NO_KERNEL = re.compile(r"'CUDA' backend|DispatchKey\.CUDA")
 _NEEDS_A_CARD = """\
 if not torch.cuda.is_available():
     print("this needs a CUDA card")
@@ -44,6 +46,13 @@ class Simulation:
         try:
             with pretending(), relocating(self._library), hosting(kernel_of, self._library):
                 yield
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, Declined) or (
+                isinstance(cause, NotImplementedError) and _NO_KERNEL.search(str(cause))
+            ):
+                raise Declined(f"it cannot be simulated: {summary(cause)}") from None
+            raise
         finally:
             self._is_active = False
 

@@ -13,13 +13,11 @@ import torch.utils._triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import config, scheduler
 from torch._inductor.codecache import CppCodeCache
-from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
-from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
-from torch.overrides import TorchFunctionMode
 
 from ..nodes import real
 
+aten = torch.ops.aten
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -49,17 +47,8 @@ def _switch() -> Callable[[bool], object]:
     return pretend
 
 
-class _MakesOnCpu(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*real(args), **real(kwargs or {}))
-
-
-def _making_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with _MakesOnCpu():
-            return function(*args, **kwargs)
-
-    return call
+def _on_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **real(kwargs))
 
 
 def _always(answer: Any) -> Any:
@@ -84,13 +73,14 @@ def pretending() -> Iterator[None]:
         (scheduler, "has_triton", _always(True)),
         (triton_helpers, "set_driver_to_gpu", _always(None)),
         (torch.utils._triton, "triton_hash_with_backend", _always("simulated")),
-        # These make real tensors while Inductor compiles.
-        (UniformValueConstantFolder, "run", _making_on_cpu(UniformValueConstantFolder.run)),
-        (GraphLowering, "constant_name", lambda _, name, device: name),
     ]
     with ExitStack() as stack:
         for owner, name, value in replaced:
             stack.enter_context(patch.object(owner, name, value))
+        # Inductor makes some real tensors while it compiles.
+        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        for op in (aten.empty.memory_format, aten.empty_strided.default):
+            library.impl(op, functools.partial(_on_cpu, op), "CUDA", allow_override=True)
         # It pads a matrix product if timing that on the card shows a gain.
         stack.enter_context(config.patch(shape_padding=False))
         stack.callback(switch, False)

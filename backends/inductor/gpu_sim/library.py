@@ -25,7 +25,7 @@ _SUM_IN_F32 = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_ba
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
 
 
-def forms_on(device: torch.device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any] | None:
+def forms_on(device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any] | None:
     """The results as fake tensors, were the arguments on that device. None if that takes their values."""
 
     def fake(tensor: Tensor) -> Tensor:

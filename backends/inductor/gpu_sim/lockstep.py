@@ -1,13 +1,12 @@
 """Many programs of a grid at once: every value has a first axis for the programs, of length 1 if they all agree."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.runtime.interpreter import InterpreterOptions, TensorHandle, _get_np_dtype
 
 from difftest.backend import Failed, SimulatedRun
 
@@ -43,7 +42,7 @@ class Lockstep(Arithmetic):
     def __init__(self, run: SimulatedRun, memory: Memory, grid: Sequence[int]) -> None:
         super().__init__(run)
         # As Inductor compiles: with its assertions, and without Triton's checks of overflow.
-        self.options = dataclasses.replace(self.options, debug=True, sanitize_overflow=False)
+        self.options = InterpreterOptions(debug=True, sanitize_overflow=False)
         self.grid_dim, self._memory = tuple(grid), memory
         self.programs = np.arange(0)
         """The numbers of those that are running. The grid's first axis changes fastest."""
@@ -114,9 +113,8 @@ class Lockstep(Arithmetic):
         self, op: Any, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *_: Any
     ) -> TensorHandle:
         """Of those at one address, each sees the ones before it."""
-        addresses, values, active, _ = np.broadcast_arrays(
-            pointers.data, value.data, mask.data, self.programs.reshape(-1, *[1] * (value.data.ndim - 1))
-        )
+        each = self.programs.reshape(-1, *[1] * (value.data.ndim - 1))
+        addresses, values, active = np.broadcast_arrays(pointers.data, value.data, mask.data, each)[:3]
         if values.ndim == 1 and len(self.programs) > 1:  # programs talk to one another through scalars
             raise Diverged(self.programs)
         found, values = np.zeros_like(values), values[active]

@@ -15,7 +15,7 @@ _SPACE = 2**48
 def bytes_of(tensor: Tensor) -> np.ndarray:
     """Those of its whole storage. `Tensor.numpy` would forbid the storage to be resized from then on."""
     storage = tensor.untyped_storage()
-    return np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
+    return np.asarray((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Memory:
 
     def pointer(self, name: str, tensor: Tensor) -> int:
         self._allocations.append(_Allocation(name, bytes_of(tensor)))
-        return len(self._allocations) * _SPACE - _SPACE // 2 + tensor.storage_offset() * tensor.itemsize
+        return len(self._allocations) * _SPACE - _SPACE // 2 + int(tensor.storage_offset()) * tensor.itemsize
 
     def locate(self, pointers: np.ndarray, dtype: np.dtype, writes: bool) -> tuple[np.ndarray, np.ndarray]:
         """The elements of the allocation, and the index of each pointer among them."""

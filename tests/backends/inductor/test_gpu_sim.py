@@ -33,6 +33,7 @@ RIGHT = {
     "a scan over several programs": "x = T([20000], f32)\nr = aten.cumsum.default(x, 0)\nreturn r",
     "atomics": "x = T([9], f32)\ni = T([8], i64)\ns = T([8], f32)\nr = aten.scatter_add.default(x, 0, i, s)\nreturn r",
     "indices": "x = T([3, 3000], f16)\nv, i = aten.max.dim(x, 1)\nreturn v, i",
+    "real constants": "x = T([6], i64)\nz = aten.mul.Tensor(x, 0)\nr = aten.add.Tensor(z, x)\nreturn r",
     "inline PTX": "x = T([99], f32)\nr = aten.atan.default(x)\nreturn r",
     "random": "x = T([4000], f32)\nr, mask = aten.native_dropout.default(x, 0.25, True)\nreturn r, mask",
     "statistics that are f32 on CUDA": """x = T([3, 8], f16)
@@ -119,7 +120,7 @@ def test_a_lost_mask_is_a_finding_though_the_values_are_right(backend, edit_kern
 def test_a_kernel_that_only_the_compiler_refuses_is_an_error(backend, edit_kernels):
     edit_kernels(r"(    tl\.store)", r"    for _ in range(2):\n        xoffset = xindex\n\1")
     outcome = check(backend, SINE)
-    assert (outcome.verdict, outcome.phase) == ("error", "compiling") and "CompilationError" in outcome.reason
+    assert (outcome.verdict, outcome.phase) == ("error", "compiling") and "Loop-carried variable" in outcome.reason
 
 
 def test_what_only_a_stand_in_may_explain_is_inconclusive(backend, edit_kernels):
@@ -152,7 +153,9 @@ def test_a_models_backward_kernel_is_named_with_dynamic_shapes(monkeypatch, tmp_
     assert backend.model_script(Blame()).device == "cuda"
 
 
-def test_what_needs_a_real_card_is_refused():
+def test_what_needs_a_real_card_is_refused(backend, tmp_path):
+    casts = check_model(backend, model_file(tmp_path, "with torch.autocast('cpu'):\n    return x @ x.T"))
+    assert casts.verdict == "skipped" and "autocast casts other operators on CUDA" in casts.reason
     with pytest.raises(Unavailable, match="max-autotune needs a real card"):
         simulated("max-autotune")
     with pytest.raises(Unavailable, match="the option cpp_wrapper needs a real card"):
