@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 
 from difftest.ci.speed import Timing, interval, timings
-from difftest.results import INTERNAL, VERDICTS, Result
+from difftest.results import INTERNAL, PASSED, VERDICTS, Result
 from difftest.store import StoredRun
 from difftest.store.changes import Code, CodeChange, Side
 
@@ -56,7 +56,8 @@ def compare_code(
         same += before is not None and before == after
         if before is None or after is None or before == after:
             continue
-        clocks = (timings(*pair, on_device) for on_device in (True, False) for pair in own if compares_speed)
+        is_timed = compares_speed and all(result.verdict in PASSED for result in (*was, *now))
+        clocks = (timings(*pair, on_device) for on_device in (True, False) for pair in own if is_timed)
         timed = next(filter(None, clocks), None)
         ratios += [timed[1].speedup / timed[0].speedup] if timed else []
         sides = _side(was, timed and timed[0]), _side(now, timed and timed[1])

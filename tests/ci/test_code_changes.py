@@ -63,6 +63,13 @@ def test_the_changed_cases_together_are_faster_or_slower_only_beyond_their_sprea
     assert words in wording.context(found)[-1]
 
 
+def test_code_that_is_wrong_on_any_values_earns_no_speed(tmp_path):
+    old = store(tmp_path / "old", [timed("a", 1), result(values="special")], code={("a", "inductor"): "f()"})
+    results = [timed("a", 9), result(verdict="mismatch", values="special")]
+    found = compare_runs(old, store(tmp_path / "new", results, code={("a", "inductor"): "g()"}), "old", "new")
+    assert (found.code["inductor"].changed, found.code["inductor"].ratio) == (1, None)
+
+
 def test_two_runs_with_one_compiler_each_are_paired_and_others_by_name(tmp_path):
     old = store(tmp_path / "old", [result(backend="eager"), result(backend="onnxruntime")])
     new = store(tmp_path / "new", [result(backend="eager"), result("a", "mismatch", "xla")])

@@ -48,9 +48,8 @@ class Simulation:
                 yield
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
-            if isinstance(cause, Declined) or (
-                isinstance(cause, NotImplementedError) and _NO_KERNEL.search(str(cause))
-            ):
+            needs_kernel = isinstance(cause, NotImplementedError) and _NO_KERNEL.search(str(cause))
+            if needs_kernel or (isinstance(cause, Declined) and cause is not error):
                 raise Declined(f"it cannot be simulated: {summary(cause)}") from None
             raise
         finally:

@@ -33,7 +33,7 @@ RIGHT = {
     "a scan over several programs": "x = T([20000], f32)\nr = aten.cumsum.default(x, 0)\nreturn r",
     "atomics": "x = T([9], f32)\ni = T([8], i64)\ns = T([8], f32)\nr = aten.scatter_add.default(x, 0, i, s)\nreturn r",
     "indices": "x = T([3, 3000], f16)\nv, i = aten.max.dim(x, 1)\nreturn v, i",
-    "real constants": "x = T([6], i64)\nz = aten.mul.Tensor(x, 0)\nr = aten.add.Tensor(z, x)\nreturn r",
+    "real constants": "x = T([6], i64)\nz = aten.mul.Tensor(x, 0)\nr = aten.sub.Tensor(z, x)\nreturn r",
     "inline PTX": "x = T([99], f32)\nr = aten.atan.default(x)\nreturn r",
     "random": "x = T([4000], f32)\nr, mask = aten.native_dropout.default(x, 0.25, True)\nreturn r, mask",
     "statistics that are f32 on CUDA": """x = T([3, 8], f16)
