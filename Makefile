@@ -63,7 +63,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev-$(EXTRA): .venv/.installed-$(EXTRA)
-	$(INSTALL) --editable '.[$(EXTRA),dev]'
+	$(INSTALL) --editable '.[$(EXTRA),openvino,iree,tvm,dev]'
 	touch $@
 
 clean:

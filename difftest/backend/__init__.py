@@ -7,6 +7,7 @@ from difftest.aten.shapes import written_inputs
 from difftest.aten.source import function_source, literal
 from difftest.aten.traits import is_view
 from difftest.backend.eager import in_eager
+from difftest.backend.exported import ExportBackend
 from difftest.backend.failures import is_slip, poisons_device, summary
 from difftest.backend.models import (
     Auditor,
@@ -26,6 +27,7 @@ from difftest.backend.models import (
 from difftest.backend.operators import empty_result, foreach_forms, resolve
 from difftest.backend.passes import HasPasses, Watch
 from difftest.backend.protocol import (
+    Absent,
     Backend,
     Declined,
     Executable,
@@ -46,6 +48,7 @@ from difftest.results.blame import Blame, Stage
 from difftest.results.hello import Feature, Pass
 
 __all__ = [
+    "Absent",
     "Auditor",
     "Audits",
     "Backend",
@@ -55,6 +58,7 @@ __all__ = [
     "CompilesModels",
     "Declined",
     "Executable",
+    "ExportBackend",
     "Failed",
     "Feature",
     "Graph",

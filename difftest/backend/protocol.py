@@ -15,6 +15,10 @@ class Unavailable(Exception):
     """The backend cannot run as asked: a missing library or device, or a bad option. Say how to fix it."""
 
 
+class Absent(Unavailable):
+    """It is not installed, or does not exist for the device. A run that did not name it goes on without it."""
+
+
 class Unsupported(Exception):
     """The backend itself says that it lacks the op or dtype. Quote its words. The verdict is `unsupported`."""
 

@@ -19,6 +19,8 @@ STAGES: dict[Stage, str] = {
     "lowering": "turning operators into loops",
     "codegen": "generating a kernel's code",
     "kernel": "a kernel of the backend's",
+    "importer": "translating ATen into the compiler's own operators",
+    "compiler": "compiling or running what was imported",
     "backend": "somewhere in the backend",
     "difftest": "difftest's own code",
 }

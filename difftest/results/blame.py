@@ -16,11 +16,15 @@ Stage: TypeAlias = Literal[
     "lowering",
     "codegen",
     "kernel",
+    "importer",
+    "compiler",
     "backend",
     "difftest",
     "unknown",
 ]
-Project: TypeAlias = Literal["pytorch", "pytorch-compile", "pytorch-onnx", "jax", "onnxruntime", "difftest", "other"]
+Project: TypeAlias = Literal[
+    "pytorch", "pytorch-compile", "pytorch-onnx", "jax", "onnxruntime", "openvino", "iree", "tvm", "difftest", "other"
+]
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ _FORMS = {
         system="System information",
         todo="The form also asks how urgent it is, and whether ONNX Runtime is a released package.",
     ),
+    "openvino": _Form("https://github.com/openvinotoolkit/openvino/issues"),
+    "iree": _Form("https://github.com/iree-org/iree/issues"),
+    "tvm": _Form("https://github.com/apache/tvm/issues"),
     "difftest": _Form("difftest's tracker. The fault is difftest's own, not the compiler's"),
     "other": _Form("the tracker of the backend's project"),
 }

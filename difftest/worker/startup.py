@@ -14,7 +14,7 @@ import torch
 
 from difftest.backend.failures import summary
 from difftest.backend.passes import HasPasses
-from difftest.backend.protocol import Backend, Target, Unavailable
+from difftest.backend.protocol import Absent, Backend, Target, Unavailable
 from difftest.cache.fingerprints import code_digest
 from difftest.cache.installation import other_modules
 from difftest.registry import registered
@@ -33,6 +33,8 @@ _set_up: dict[str, ModuleType] = {}
 def _configure(settings: Settings) -> str:
     """Set torch up alike for every backend, and return the device."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # A setup file or `compile:openvino` may import OpenVINO, which reports home unless this import fails.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
@@ -121,7 +123,8 @@ def open_service(
         fix = "install difftest's cpu or cuda extra: pip install '.[cpu]' in its checkout"
         return None, Hello(problem=f"{error.name} is not installed; {fix}", not_installed=True)
     except Unavailable as error:
-        return None, Hello(problem=str(error), not_installed=isinstance(error.__cause__, ModuleNotFoundError))
+        is_absent = isinstance(error, Absent) or isinstance(error.__cause__, ModuleNotFoundError)
+        return None, Hello(problem=str(error), not_installed=is_absent)
     except Exception as error:
         return None, Hello(problem=summary(error))
     return service, hello
