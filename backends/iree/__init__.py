@@ -1,5 +1,6 @@
 """IREE, through Turbine and torch-mlir, with its LLVM code generator for the CPU. See docs/other-compilers.md."""
 
+import importlib.metadata
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,12 +10,17 @@ from difftest.backend import ExportBackend, summary
 
 class Iree(ExportBackend):
     steps = f"{__name__}.steps"
-    distributions = ("iree-base-compiler", "iree-base-runtime", "iree-turbine")
     install = "pip install '.[iree]' in difftest's checkout"
     refusals = (
         r"(?i)failed to legalize operation 'torch\.|NotImplementedError|\bun(supported|implemented)\b|not supported"
     )
     project = "iree"
+
+    def versions(self) -> Mapping[str, str]:
+        from iree.compiler.version import VERSION
+
+        others = {name: importlib.metadata.version(name) for name in ("iree-base-runtime", "iree-turbine")}
+        return {"iree": VERSION, **others, **super().versions()}
 
     def complaint(self, error: Exception) -> str:
         """The first diagnostic, without the operation that it prints."""

@@ -37,11 +37,14 @@ class _Folded:
 
 class OpenVino(ExportBackend):
     steps = f"{__name__}.steps"
-    distributions = ("openvino",)
     install = "pip install '.[openvino]' in difftest's checkout"
     refusals = r"(?i)No conversion rule found|\bunsupported\b|(not|n't) (support|implemented)|has no FP64"
     project = "openvino"
     executed_as = "library"
+
+    def versions(self) -> Mapping[str, str]:
+        release, _, build = self.module.ov.__version__.partition("-")
+        return {"openvino": release, "openvino build": build, **super().versions()}
 
     def complaint(self, error: Exception) -> str:
         lacking = re.search("No conversion rule found.*", str(error))

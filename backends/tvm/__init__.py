@@ -9,10 +9,12 @@ from difftest.backend import ExportBackend
 
 class Tvm(ExportBackend):
     steps = f"{__name__}.steps"
-    distributions = ("apache-tvm", "apache-tvm-ffi")
     install = "pip install '.[tvm]' in difftest's checkout"
     refusals = r"(?i)NotImplementedError|\bunsupported\b|not (yet )?(support|implemented)|only supports?\b"
     project = "tvm"
+
+    def versions(self) -> Mapping[str, str]:
+        return {"tvm": self.module.tvm.__version__, **super().versions()}
 
     def code(self, converted: Any, compiled: Any) -> str:
         """Relax, then the LLVM of its kernels, without its metadata, which has addresses."""

@@ -2,7 +2,6 @@
 
 import ast
 import importlib
-import importlib.metadata
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -86,10 +85,8 @@ class ExportBackend:
     - `Compiled(converted, threads, options)`: the compiler. `fetch(run(load(arrays)))` goes from a list of dense
       NumPy arrays to another, and only `run` is timed.
     """
-    distributions: ClassVar[Sequence[str]]
-    """The packages whose versions a run records."""
     install: ClassVar[str]
-    """How to get them."""
+    """How to get the compiler."""
     refusals: ClassVar[str]
     """A regular expression for the words in which the compiler says that it lacks an operator or a dtype."""
     project: ClassVar[Project] = "other"
@@ -116,9 +113,8 @@ class ExportBackend:
                 raise Unavailable(f"bad --option: {error}") from None
 
     def versions(self) -> Mapping[str, str]:
-        return {name: importlib.metadata.version(name) for name in self.distributions} | {
-            "torch": str(torch.__version__)
-        }
+        """A subclass adds its compiler's."""
+        return {"torch": str(torch.__version__)}
 
     def code(self, converted: Any, compiled: Any) -> str:
         """The generated code."""

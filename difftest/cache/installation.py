@@ -19,6 +19,7 @@ _OURS = ("difftest", "difftest_backends")
 _LIBRARIES = (
     *("torch", "functorch", "torchgen", "triton", "numpy", "sympy"),
     *("jax", "jaxlib", "jax_plugins", "ml_dtypes", "onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    *("openvino", "iree", "tvm", "tvm_ffi"),
 )
 _SYSTEM_LIBRARIES = "/etc/ld.so.cache"
 

@@ -9,7 +9,7 @@ from difftest.errors import UsageError
 from difftest.settings import BackendSpec
 
 # A node must use its own install of these, even if the user works in their checkout.
-_INSTALLED = ("difftest", "torch", "triton", "jax", "onnxruntime")
+_INSTALLED = ("difftest", "torch", "triton", "jax", "onnxruntime", "openvino", "iree", "tvm")
 
 
 def setup_files(path: str) -> dict[str, bytes]:

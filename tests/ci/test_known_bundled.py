@@ -18,7 +18,9 @@ INSTALLED = {"eager": {name: importlib.metadata.version(name) for issue in ISSUE
 def examples(cli, tmp_path_factory):
     out = tmp_path_factory.mktemp("examples")
     cases = [part for issue in ISSUES for example in issue.examples for part in ("--case", example)]
-    return cli("run", *cases, "--device", "cpu", "--no-timing", "--jobs", 1, "--out", out, out=out).results
+    backends = ",".join(sorted({backend for issue in ISSUES for backend in issue.backend}))
+    options = ("--backends", backends, "--device", "cpu", "--no-timing", "--jobs", 1)
+    return cli("run", *cases, *options, "--out", out, out=out).results
 
 
 def test_each_issue_still_reproduces_on_its_versions(examples):

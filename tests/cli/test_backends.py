@@ -64,7 +64,8 @@ def test_a_switched_off_dynamo_is_refused_and_not_passed_off_as_inductor(cli):
 def test_doctor_names_each_backend_with_its_versions(cli):
     done = cli("doctor", "--device", "cpu")
     assert done.status == 0
-    for backend, library in (("eager", "torch"), ("inductor", "torch"), ("xla", "jax"), ("onnxruntime", "onnxruntime")):
+    libraries = {"eager": "torch", "inductor": "torch", "xla": "jax"}
+    for backend, library in (libraries | {name: name for name in ("onnxruntime", "openvino", "iree", "tvm")}).items():
         assert re.search(rf"^{backend} +ready +.*{library} \d", done.stdout, re.MULTILINE)
 
 
