@@ -5,7 +5,7 @@ import torch
 from lab import check, investigate
 from model_lab import check_model, model_file
 
-from difftest.backend import Absent, Target, Unavailable
+from difftest.backend import Absent, Blame, Target, Unavailable
 from difftest.program import parse_program
 from difftest_backends.iree import Iree
 from difftest_backends.openvino import OpenVino
@@ -87,6 +87,17 @@ def test_a_model_runs_with_its_weights(backend, tmp_path):
     init = "self.linear, self.norm = nn.Linear(8, 6), nn.LayerNorm(6)"
     outcome = check_model(backend, model_file(tmp_path, "return self.norm(self.linear(x).relu())", init=init))
     assert outcome.verdict == "match", outcome.reason
+
+
+def test_the_script_runs_the_compiler_without_difftest(backend):
+    text = "x = T([3], f32)\nw = T([3], f32, constant=True)\nr = aten.mul.Tensor(x, w)\naten.neg_.default(x)\nreturn r"
+    inputs = [torch.tensor([1.0, 2, 3]), torch.tensor([4.0, 5, 6])]
+    script = backend.script(parse_program(text), inputs, Blame())
+    source, names = "\n".join([*script.imports, script.body]), {}
+    assert "difftest" not in source
+    exec(source, names)
+    assert [y.tolist() for y in names["run"](inputs)] == [[4, 10, 18]]
+    assert inputs[0].tolist() == [-1, -2, -3]
 
 
 def test_a_bad_option_and_a_gpu_are_refused(backend):

@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-# It plants a fault in each importer's input. Reproducers load a setup file too.
+# Workers and reproducers both load this file. It may import OpenVINO before the adapter does.
 FAULT = """
+import openvino
 import torch
 
 decompose = torch.export.ExportedProgram.run_decompositions
@@ -31,20 +32,17 @@ def before_the_path(folder):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
-def test_each_reproducer_stands_alone_and_nothing_loads_the_telemetry(cli, spy):
+def test_a_finding_is_reproduced_and_nothing_loads_the_telemetry(cli, spy):
     fault, env = cli.file(FAULT, "fault.py"), before_the_path(spy)
-    options = ("--backends", "openvino,iree,tvm", "--values", "normal", "--no-timing", "--jobs", 1)
+    options = ("--backends", "openvino", "--values", "normal", "--no-timing", "--jobs", 1)
     run = cli.run(SINE, *options, "--setup", fault, env=env)
-    assert [result["verdict"] for result in run.results] == ["match", "mismatch", "mismatch", "mismatch"], run.stderr
+    assert [result["verdict"] for result in run.results] == ["match", "mismatch"], run.stderr
     cli("triage", run.out, "--budget", "1s", env=env)
-    folders = {json.loads(path.read_text())["backend"]: path.parent for path in run.out.glob("findings/*/finding.json")}
-    assert sorted(folders) == ["iree", "openvino", "tvm"]
-    for folder in folders.values():
-        reproducer = json.loads((folder / "finding.json").read_text())["reproducer"]
-        assert reproducer["confirmed"], reproducer
+    (finding,) = run.out.glob("findings/*/finding.json")
+    assert json.loads(finding.read_text())["reproducer"]["confirmed"]
 
     fault.write_text("")
-    mended = subprocess.run([sys.executable, folders["openvino"] / "repro.py"], env=os.environ | env)
+    mended = subprocess.run([sys.executable, finding.with_name("repro.py")], env=os.environ | env)
     assert mended.returncode == 0
     assert not (spy / "imported").exists()
     subprocess.run([sys.executable, "-c", "import openvino"], env=os.environ | env, check=True)
