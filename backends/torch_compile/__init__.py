@@ -92,6 +92,7 @@ class TorchCompile:
         name, _, function = str(self._target.argument).partition(":")
         # A module's own name could clash with those of the script.
         setup = ["sys.path.append(os.getcwd())", f"from {name} import {function} as backend"] if function else []
+        setup += ['sys.modules["openvino_telemetry"] = None  # or OpenVINO reports home'] * (name == "openvino")
         return "backend" if function else repr(name), setup
 
     def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:

@@ -75,7 +75,7 @@ def _quoted(module: ModuleType) -> tuple[list[str], str]:
 
 
 class ExportBackend:
-    """A subclass sets the attributes below. docs/other-compilers.md has an example."""
+    """A subclass sets the attributes below. See docs/other-compilers.md."""
 
     steps: ClassVar[str]
     """The name of a module that imports nothing of difftest, because reproducers quote it. It defines:

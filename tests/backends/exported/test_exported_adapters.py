@@ -9,6 +9,7 @@ from difftest.backend import Absent, Blame, Target, Unavailable
 from difftest.program import parse_program
 from difftest_backends.iree import Iree
 from difftest_backends.openvino import OpenVino
+from difftest_backends.torch_compile import TorchCompile
 from difftest_backends.tvm import Tvm
 
 aten = torch.ops.aten
@@ -98,6 +99,11 @@ def test_the_script_runs_the_compiler_without_difftest(backend):
     exec(source, names)
     assert [y.tolist() for y in names["run"](inputs)] == [[4, 10, 18]]
     assert inputs[0].tolist() == [-1, -2, -3]
+
+
+def test_the_script_of_openvinos_own_dynamo_backend_bars_its_telemetry_too():
+    script = TorchCompile(Target(argument="openvino")).script(parse_program(SINE), [torch.ones(5)], Blame())
+    assert script.body.index('sys.modules["openvino_telemetry"] = None') < script.body.index("torch.compile(f")
 
 
 def test_a_bad_option_and_a_gpu_are_refused(backend):
