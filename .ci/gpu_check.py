@@ -52,6 +52,8 @@ def on_the_card(part: Part, result: Record) -> Problems:
         yield f"{described(result)}, with {', '.join(result['cpu_nodes'])} on the CPU"
     elif not result["device_time_us"]:
         yield f"{described(result)}, but the profiler gave no time on the GPU's own clock"
+    elif result["backend"] == "eager" and not 0.8 < (result["kernel_speedup"] or 0) < 1.25:
+        yield f"{described(result)}, but on the GPU's clock it is {result['kernel_speedup']} times as fast as itself"
     if result["shared_through"] == "file":
         yield f"{described(result)}, but its inputs came through the disk"
     elif result["shared_through"]:

@@ -107,9 +107,10 @@ class Part:
     def programs(self, **ops: str) -> Path:
         """A file with a program of each name, which calls those operators one after another."""
         lines = []
+        size = 2**17 if self.device == "cuda" else 64  # large enough to be drawn on the card, which triage must repeat
         for name, chain in ops.items():
             calls = [f"x{n + 1} = aten.{op}.default(x{n})" for n, op in enumerate(chain.split())]
-            lines += [f"Program: {name}", "x0 = T([64], f32)", *calls, f"return x{len(calls)}"]
+            lines += [f"Program: {name}", f"x0 = T([{size}], f32)", *calls, f"return x{len(calls)}"]
         (path := self.folder / "programs.prog").write_text("\n".join(lines))
         return path
 

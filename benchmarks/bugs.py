@@ -17,7 +17,13 @@ from difftest.store import read_run
 
 LIST = Path(__file__).with_name("bugs.toml")
 PAGE = Path(__file__).parents[1] / "docs" / "bugs.md"
-BACKENDS = {"inductor": "Inductor", "eager": "Eager", "xla": "XLA", "onnxruntime": "ONNX export and ONNX Runtime"}
+BACKENDS = {
+    "inductor": "Inductor",
+    "inductor+gpu-sim": "Inductor's GPU code, simulated and not yet confirmed on a card",
+    "eager": "Eager",
+    "xla": "XLA",
+    "onnxruntime": "ONNX export and ONNX Runtime",
+}
 
 
 def read() -> dict[str, Any]:

@@ -86,8 +86,8 @@ class Inductor:
     def __init__(self, target: Target) -> None:
         if target.argument is not None:
             raise Unavailable("inductor takes no argument")
-        if target.device == "cuda" and importlib.util.find_spec("triton") is None:
-            raise Unavailable("Inductor needs Triton on CUDA: install the triton release that your torch asks for")
+        if (target.device == "cuda" or "gpu-sim" in target.variants) and importlib.util.find_spec("triton") is None:
+            raise Unavailable("Inductor's GPU code needs Triton: install the triton release that your torch asks for")
         self._simulation = _simulation(target) if "gpu-sim" in target.variants else None
         self._target, self._hooks = target, Hooks(self._simulation.active if self._simulation else None)
         self.features = features(target) | {"simulated"} if self._simulation else features(target)

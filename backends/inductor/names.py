@@ -5,8 +5,8 @@ One graph can serve every block of a model, so a path such as `L['self'].mlp` is
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from types import FrameType
+import traceback
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,13 +14,6 @@ from torch.nn import Module
 
 _ROOT = re.compile(r"([LG])\['(\w+)'\]")
 _STEP = re.compile(r"\.(\w+)|\['?([^\]']+)'?\]|, '([^']+)'\)")
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _child(parent: Any, key: str) -> Any:
@@ -42,7 +35,7 @@ def _unwrapped(module: Any) -> Any:
 
 def module_names(paths: Iterable[str]) -> dict[str | None, str | None]:
     """For the graph that is being called: each path's name, and under None that of the module whose code it is."""
-    frames = list(_frames())
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     running = [_unwrapped(f.f_locals["self"]) for f in frames if f.f_code is Module._call_impl.__code__]
     caller = next(
         f for f in frames if not f.f_globals.get("__name__", "").startswith((__package__, "torch._dynamo.eval"))

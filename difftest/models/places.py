@@ -1,9 +1,9 @@
 """Which module and source line eager is at."""
 
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable
 from dataclasses import replace
-from types import FrameType
 
 import torch
 
@@ -25,13 +25,6 @@ class Places:
         return place
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def in_module(root: torch.nn.Module) -> Callable[[], Place]:
     """From Python's stack, since a hook would keep some modules from their fast paths."""
     names = {id(module): name for name, module in root.named_modules()}
@@ -39,7 +32,7 @@ def in_module(root: torch.nn.Module) -> Callable[[], Place]:
     def place() -> Place:
         lines: list[tuple[str, int]] = []
         modules: list[str] = []
-        for frame in _frames():
+        for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_code is torch.nn.Module._call_impl.__code__ and id(own := frame.f_locals["self"]) in names:
                 modules.append(names[id(own)])
                 if own is root:
