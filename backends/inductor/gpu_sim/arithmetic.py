@@ -1,6 +1,7 @@
 """The interpreter's arithmetic, mended where it is not a card's: narrow floats, casts, NaN, booleans and libdevice."""
 
 from collections.abc import Callable, Sequence
+from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,8 +49,14 @@ class Arithmetic(InterpreterBuilder):
         super().__init__()
         self._run = run
 
-    def get_bf16(self, value: float) -> TensorHandle:
-        return rounded(np.array([value]), tl.bfloat16)
+    def _constant(self, dtype: tl.dtype, value: float) -> TensorHandle:
+        """An integer that is out of range wraps around."""
+        return rounded(np.array([value]), dtype)
+
+    get_bf16 = partialmethod(_constant, tl.bfloat16)
+    get_int8, get_uint8 = partialmethod(_constant, tl.int8), partialmethod(_constant, tl.uint8)
+    get_int16, get_uint16 = partialmethod(_constant, tl.int16), partialmethod(_constant, tl.uint16)
+    get_uint32, get_uint64 = partialmethod(_constant, tl.uint32), partialmethod(_constant, tl.uint64)
 
     def cast_impl(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
         data = numbers(source)
