@@ -38,6 +38,7 @@ from ..common.dynamo import compiling, dynamism, features, is_one_graph, parse_o
 from ..common.models import compiled_model, model_dynamism, model_script
 from ..common.script import compiled_script
 from ..common.versions import torch_versions
+from ..common.watching import Watched
 from .audit import AuditorFor, Hooks
 from .blame import Inquiry
 from .build import Build
@@ -78,7 +79,7 @@ def _simulation(target: Target) -> "Simulation":
     return SIMULATION
 
 
-class Inductor:
+class Inductor(Watched):
     keeps_layout = True
     has_sparse = False
     variants = frozenset({"dynamic", "gpu-sim", "max-autotune", "stock", *_VARIANT_OPTIONS})
@@ -94,7 +95,6 @@ class Inductor:
         self._candidate: int | None = None
         """That of the failure which was last blamed."""
         self._build = Build(quick=False)
-        self._watch = Watch()
         if target.is_guest:
             return
         require_dynamo()
@@ -128,12 +128,8 @@ class Inductor:
 
     @contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
-        outer, self._watch = self._watch, watch
-        try:
-            with self._record.noting(watch.fired):
-                yield
-        finally:
-            self._watch = outer
+        with super().watching(watch), self._record.noting(watch.fired):
+            yield
 
     def passes(self) -> Collection[Pass]:
         """Inductor registers its patterns when it first needs them, and names its passes as it runs them."""
@@ -171,7 +167,7 @@ class Inductor:
 
         build.sources.clear()
         with (
-            building_nothing() if self._watch.is_all and is_one_graph(program) else nullcontext(),
+            building_nothing() if self.watch and self.watch.is_all and is_one_graph(program) else nullcontext(),
             compiling(program, self._target.device, dynamic=dynamic, options=self._options) as compiled,
         ):
             code = "\n".join(run_and_get_code(first_run)[1])

@@ -1,6 +1,6 @@
 """The backend: rewrite, export, open a session, and bind tensors to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -9,13 +9,15 @@ import onnxscript
 import torch
 from torch import Tensor, fx
 
-from difftest.backend import Blame, Executable, Lab, Program, Script, Target, flatten, to_graph
+from difftest.backend import Blame, Executable, Lab, Pass, Program, Script, Target, flatten, to_graph
 
+from ..common.watching import Watched
 from .binding import Binder
 from .blame import blame
 from .constants import hold_constants
 from .export import export
 from .mutation import expose_writes
+from .optimizers import all_optimizers, fired
 from .rewrite import rewrite
 from .script import script
 from .session import configure, open_session, placed_elsewhere
@@ -36,7 +38,7 @@ def _with_numbers(outputs: Sequence[Tensor], numbers: set[int]) -> list[Any]:
     return [output.item() if n in numbers and output.numel() == 1 else output for n, output in enumerate(outputs)]
 
 
-class OnnxRuntime:
+class OnnxRuntime(Watched):
     keeps_layout = False
     has_sparse = False
     variants = frozenset({"noopt"})
@@ -47,6 +49,9 @@ class OnnxRuntime:
     def versions(self) -> Mapping[str, str]:
         return {library.__name__: str(library.__version__) for library in (onnxruntime, onnx, onnxscript, torch)}
 
+    def passes(self) -> Collection[Pass]:
+        return [Pass(name) for name in all_optimizers(self._settings)]
+
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
         device = self._settings.device
         module = to_graph(program, device)
@@ -55,6 +60,8 @@ class OnnxRuntime:
         notes = rewrite(module, inputs)
         hold_constants(module, program, inputs)
         exported = export(module, inputs, optimize=self._settings.optimize)
+        if self.watch:
+            self.watch.fired.update(fired(exported.model, self._settings))
         session = open_session(exported.model, self._settings)
         if on_cpu := placed_elsewhere(session, self._settings):
             notes.append(f"ONNX Runtime placed {', '.join(on_cpu)} on the CPU")

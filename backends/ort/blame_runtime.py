@@ -26,7 +26,7 @@ def optimizer(trial: Trial, exported: Exported) -> Blame | None:
 
     def without(names: Sequence[str]) -> bool | None:
         which = names[0] if len(names) == 1 else f"the {len(names)} optimisers from {names[0]} to {names[-1]}"
-        engine = runtime(replace(settings, disabled_optimizers=(*settings.disabled_optimizers, *names)))
+        engine = runtime(settings.without(names))
         return trial.fails_on(f"ONNX Runtime without {which}", engine, exported)
 
     def needed(names: Sequence[str]) -> str | None:

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -55,6 +55,9 @@ class Settings:
 
     def having(self, **attributes: object) -> "Settings":
         return replace(self, attributes={**self.attributes, **attributes})
+
+    def without(self, optimizers: Sequence[str]) -> "Settings":
+        return replace(self, disabled_optimizers=(*self.disabled_optimizers, *optimizers))
 
     def unoptimized(self) -> "Settings":
         """With the runtime's graph optimisers off."""

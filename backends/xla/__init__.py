@@ -1,20 +1,22 @@
 """XLA, through our own ATen-to-JAX rules: `decompose`, then `translate`, then `compile`. See docs/xla.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jaxlib
 from torch import Tensor
 
-from difftest.backend import Blame, Executable, Feature, Lab, Program, Script, Target, resolve
+from difftest.backend import Blame, Executable, Feature, Lab, Pass, Program, Script, Target, resolve
 
+from ..common.watching import Watched
 from .compile import compile_lowered, compiler_options, executed_as, lower, start
 from .decompose import decompose
 from .execute import executable
+from .passes import all_passes, compile_noting
 from .translate import translate
 
 
-class Xla:
+class Xla(Watched):
     keeps_layout = False
     has_sparse = False
     variants = frozenset({"noopt"})
@@ -28,9 +30,15 @@ class Xla:
     def versions(self) -> Mapping[str, str]:
         return {"jax": jax.__version__, "jaxlib": jaxlib.__version__}
 
+    def passes(self) -> Collection[Pass]:
+        return [Pass(name) for name in all_passes(self._options, self._device)]
+
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
         functional = decompose(program, inputs, self._target.device)
-        compiled = compile_lowered(lower(translate(functional), functional, self._device), self._options)
+        lowered, options = lower(translate(functional), functional, self._device), self._options
+        compiled = (
+            compile_noting(lowered, options, self.watch.fired) if self.watch else compile_lowered(lowered, options)
+        )
         result = executable(compiled, functional, self._device)
         result.code = compiled.as_text() or ""
         result.executed_as = "view" if functional.only_views else executed_as(result.code)

@@ -9,8 +9,8 @@ from difftest.backend import Blame, Lab
 
 from ..compile import Options
 from ..decompositions import OURS
+from ..passes import Dump, dumping, take_dump, without
 from ..rules import DERIVATIVES, RULES
-from .passes import Dump, dumping, take_dump, without
 from .variants import Variants
 
 _OURS = "the fault is difftest's own, not XLA's"

@@ -17,9 +17,9 @@ from lab import investigate
 from difftest.backend import Target
 from difftest_backends.xla import Xla, decompositions
 from difftest_backends.xla.memory import Memory
+from difftest_backends.xla.passes import dumping, take_dump
 from difftest_backends.xla.rules import RULES
 from difftest_backends.xla.transfer import to_numpy
-from difftest_backends.xla.triage.passes import dumping, take_dump
 
 aten = torch.ops.aten
 MAX_OF_MANY = f"x = T([15000], f32, values=[{'1.0, ' * 100}nan{', 2.0' * 99}])\nr = aten.max(x)\nreturn r"
