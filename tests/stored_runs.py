@@ -24,7 +24,7 @@ def result(name="a", verdict="match", backend="inductor", values="normal", **fie
     return Result(name, backend, values, verdict, **{"reason": None if verdict == "match" else "it is off", **fields})
 
 
-def store(folder, results, cases=None, torch="2.13.0", code=None, **settings):
+def store(folder, results, cases=None, torch="2.13.0", code=None, passes=None, **settings):
     backends = list(dict.fromkeys(result.backend for result in results))
     identity = {
         "backends": backends,
@@ -38,6 +38,10 @@ def store(folder, results, cases=None, torch="2.13.0", code=None, **settings):
     }
     cases = cases or [case(name) for name in dict.fromkeys(result.case for result in results)]
     with closing(RunStore(folder)) as run:
-        run.begin(identity | settings, {"command": "difftest run", "started": "today", "invalid": []}, cases)
+        run.begin(
+            identity | settings,
+            {"command": "difftest run", "started": "today", "invalid": [], "passes": passes or {}},
+            cases,
+        )
         run.add(results, code or {})
     return read_run(folder)

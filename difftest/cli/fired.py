@@ -5,7 +5,7 @@ import difflib
 from rich.text import Text
 
 from difftest.cli.terminal import STYLES, console, say
-from difftest.report.fired import Firing, firings
+from difftest.report.fired import firings, own_passes
 from difftest.report.wording import counted
 from difftest.results.fired import matching
 from difftest.store import StoredRun
@@ -33,28 +33,18 @@ def none_fired(run: StoredRun) -> str | None:
     return f"{_flags(run)}: {who} fired in no case, of {tried:,} tried{hint}"
 
 
-def _print_own(backend: str, own: list[Firing]) -> None:
-    own = sorted(own, key=lambda each: each.cases > 0)
-    for each in own[:_MOST_OWN]:
-        if each.cases:
-            wrong = f", {each.wrong:,} of them with a finding" if each.wrong else ""
-            say(f"Your pass {each.name} fired in {counted(each.cases, 'case')} on {backend}{wrong}.")
-        else:
-            line = f"Your pass {each.name} NEVER FIRED on {backend}, so this run says nothing about it."
-            console().print(Text(printable(line), STYLES["mismatch"]), soft_wrap=True)
-    if len(own) > _MOST_OWN:
-        say(f"The report has {len(own) - _MOST_OWN:,} more of your passes.")
-
-
 def print_fired(run: StoredRun) -> None:
-    if found := firings(run) if run.results else {}:
+    if found := firings(run):
         say("\nPasses and patterns, with the number of cases that each changed. The report lists them all:")
     for backend, passes in found.items():
         fired = sorted((each for each in passes if each.cases), key=lambda each: -each.cases)
         names = ", ".join(f"{each.name} ({each.cases:,})" for each in fired[:_MOST_NAMES]) or "none fired"
         more = f" and {len(fired) - _MOST_NAMES:,} more" if len(fired) > _MOST_NAMES else ""
         say(f"  {backend}: {names}{more}; {len(passes) - len(fired):,} never fired")
-    for backend, passes in found.items():
-        _print_own(backend, [each for each in passes if each.is_own])
+    own = own_passes(found)
+    for each in own[:_MOST_OWN]:
+        console().print(Text(printable(each.sentence), "" if each.cases else STYLES["mismatch"]), soft_wrap=True)
+    if len(own) > _MOST_OWN:
+        say(f"The report has {len(own) - _MOST_OWN:,} more of your passes.")
     if run.passed_over:
         say(f"{_flags(run)} kept {counted(len(run.cases), 'case')}, and left out {len(run.passed_over):,}.")

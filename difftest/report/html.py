@@ -12,6 +12,7 @@ import jinja2
 
 from difftest.ci.status import bad_models
 from difftest.report import payload, tables, wording
+from difftest.report.fired import firings, own_passes
 from difftest.report.problems import problems
 from difftest.report.speedups import speedups_by_model, worst_results
 from difftest.report.summary import by_backend, kernel_counts
@@ -91,6 +92,8 @@ def write_report(run: StoredRun, folder: Path) -> Path:
         models=tables.by_model(run, worst),
         whole_models=tables.whole_models(run, worst),
         kernel_counts=kernel_counts(run),
+        firings=(passes := firings(run)),
+        own_passes=own_passes(passes),
         bad_models=bad_models(run),
         model_speeds=speedups_by_model(run),
         verdicts=[v for v in reversed(VERDICTS) if v == "match" or any(t.verdicts[v] for t in totals.values())],

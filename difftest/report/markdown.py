@@ -6,6 +6,7 @@ from pathlib import Path
 
 from difftest.ci.status import bad_models, compared_nothing, failures, unchecked_files
 from difftest.report import wording
+from difftest.report.fired import firings, own_passes
 from difftest.report.speedups import worst_results
 from difftest.report.summary import by_backend, kernel_counts
 from difftest.report.tables import whole_models
@@ -56,7 +57,8 @@ def _lines(run: StoredRun) -> Iterator[str]:
     yield f"## difftest: {state} in {wording.counted(len(run.cases), 'case')}\n"
     if run.missing:
         yield f"**The run is unfinished:** {wording.counted(run.missing, 'result')} to go.\n"
-    for note in [*run.notes, *filter(None, [idle])]:
+    untried = [each.sentence for each in own_passes(firings(run)) if not each.cases][:_MOST_ROWS]
+    for note in [*run.notes, *untried, *filter(None, [idle])]:
         yield f"**Note:** {_code(note, in_table=False)}\n"
     shown = [v for v in VERDICTS if v == "match" or any(tally.verdicts[v] for tally in totals.values())]
     rows = [

@@ -14,6 +14,7 @@ from typing import Any
 from difftest.program import DTYPES
 from difftest.program.models import ARCHIVE, SOURCE
 from difftest.report import wording
+from difftest.report.fired import fired_by_case
 from difftest.report.problems import Problem, models_of
 from difftest.report.speedups import left_out_as, speedup_of
 from difftest.results import VERDICTS, CaseRecord, Result
@@ -37,7 +38,7 @@ _LEFT_OUT: tuple[str, ...] = (
     "threads",
     "error_profile",
 )
-_LEFT_OUT += ("budget", "floor_us", "eager_floor_us", "subject", "spread", "exception", "message")
+_LEFT_OUT += ("budget", "floor_us", "eager_floor_us", "subject", "spread", "exception", "message", "fired")
 _FIELDS = [each.name for each in fields(Result) if each.name not in _LEFT_OUT]
 
 
@@ -79,6 +80,7 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
     """A row for each case, in the order of the parcels. `page/data.js` gives the columns their names."""
     ops, models, backends = _Names(), _Names(), run.backends
     position = {case: n for n, case in enumerate(run.cases)}
+    passes, fired = _Names(), fired_by_case(run)
     rows = []
     for case in run.cases.values():
         results = [worst.get((case.id, backend)) for backend in backends]
@@ -105,7 +107,8 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
             [ops[op] for op in case.ops],
             [models[name] for name in models_of(case)],
         ]
-        rows.append([*about, dtypes, _summary(case), elements, cells, case.file])
+        numbers = [(names := fired.get((case.id, each))) and [passes[name] for name in names] for each in backends]
+        rows.append([*about, dtypes, _summary(case), elements, cells, case.file, numbers])
     listed = [
         {"backend": p.backend, "verdict": p.verdict, "title": p.title, "cases": [position[case] for case in p.results]}
         | {"id": p.finding and p.finding.id, "first": p.worst[0].case}
@@ -113,6 +116,7 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
     ]
     return _packed_json(
         {"ops": list(ops), "models": list(models), "backends": backends, "verdicts": VERDICTS, "cases": rows}
+        | {"passes": list(passes)}
         | {"problems": listed, "fields": _FIELDS, "parcel": CASES_PER_PARCEL, "rerun": _rerun(run)}
     )
 

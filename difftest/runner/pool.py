@@ -197,7 +197,7 @@ class Pool:
     def complete_hellos(self) -> None:
         """After `start`, add what only a run needs, and from only one worker of each backend."""
         for label, hello in self.hellos.items():
-            if not hello.code and hello.passes is not None:
+            if hello.passes == {} and label in self._first:
                 with suppress(WorkerLost):  # a user's patch may kill every compilation, which the cases will show
                     hello.passes = self._first[label].call(ListPasses())
             hello.code = hello.code or code_of_libraries(hello.versions)

@@ -36,4 +36,8 @@ def parse_results(records: Iterable[str]) -> list[Result]:
         return {sys.intern(key): texts.setdefault(v, v) if type(v) is str else v for key, v in pairs}
 
     decoder = json.JSONDecoder(object_pairs_hook=shared, parse_int=functools.cache(int))
-    return [Result(**decoder.decode(record)) for record in records]
+    results = []
+    for record in records:
+        results.append(result := Result(**decoder.decode(record)))
+        result.fired = result.fired and list(map(sys.intern, result.fired))
+    return results

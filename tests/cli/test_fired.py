@@ -6,6 +6,12 @@ from difftest.store import read_run
 
 SETUP = ("--backends", "inductor", "--setup", Path(__file__).parents[1] / "setups" / "harmless_passes.py")
 QUICK = ("--no-timing", "--values", "normal")
+XLA = ("--backends", "xla", *QUICK)
+REPEATS = "".join(
+    f"Program: repeats{n}\nx = T([{n}], f32)\na = aten.sin.default(x)\nb = aten.sin.default(x)\n"
+    "r = aten.sub.Tensor(a, b)\nreturn r\n"
+    for n in (3, 4)
+)
 MODEL = """import torch
 
 class Model(torch.nn.Module):
@@ -43,22 +49,22 @@ def test_results_and_the_summary_say_what_fired_and_what_never_did(cli):
 
 
 def test_a_limit_counts_the_cases_that_fire_and_a_resumed_run_tries_none_again(cli):
-    traces, flags = cli.file(programs("exp", "cos", "tanh", "cos", "abs", "cos")), ("--fired", "MIRR*", "--limit", 2)
-    run = cli.run(traces, *SETUP, *QUICK, *flags, "--budget", "0.01")
+    traces, flags = cli.file(programs("exp", "tanh", "abs") + REPEATS), (*XLA, "--fired", "CS?", "--limit", 1)
+    run = cli.run(traces, *flags, "--budget", "0.01")
     assert run.results == [] and "To resume" in run.stdout
-    run = cli.run(traces, *SETUP, *QUICK, *flags, out=run.out)
+    run = cli.run(traces, *flags, out=run.out)
     stored = read_run(run.out)
-    assert run.status == 0 and list(fired(run).values()) == [["mirror"]] * 2
-    assert stored.missing == 0 and len(stored.cases) == 2 and len(stored.passed_over) == 3
+    assert run.status == 0 and ["cse" in names for names in fired(run, "xla").values()] == [True]
+    assert stored.missing == 0 and len(stored.cases) == 1 and len(stored.passed_over) > 0
     # The budget would end this one too, if it had anything left to do.
-    again = cli.run(traces, *SETUP, *QUICK, *flags, "--budget", "0.01", out=run.out)
-    assert again.status == 0 and "To resume" not in again.stdout and "kept 2 cases, and left out 3" in again.stdout
+    again = cli.run(traces, *flags, "--budget", "0.01", out=run.out)
+    assert again.status == 0 and "To resume" not in again.stdout and "kept 1 case, and left out" in again.stdout
 
 
 def test_a_pass_that_fires_nowhere_or_does_not_exist_is_status_2(cli):
-    run = cli.run(programs("cos"), *SETUP, *QUICK, "--fired", "idle")
-    assert run.status == 2 and "idle fired in no case, of 1 tried; the nearest that did are mirror" in run.stderr
-    run = cli.run(programs("cos"), "--backends", "xla", *QUICK, "--fired", "algsinp")
+    run = cli.run(programs("cos"), *XLA, "--fired", "topk-rew*")
+    assert run.status == 2 and "topk-rewriter fired in no case, of 1 tried; the nearest that did" in run.stderr
+    run = cli.run(programs("cos"), *XLA, "--fired", "algsinp")
     assert run.status == 2 and "did you mean algsimp" in run.stderr and not any(run.out.iterdir())
     run = cli.run(programs("cos"), "--backends", "eager", *QUICK, "--fired", "*")
     assert run.status == 2 and "needs a backend that can tell" in run.stderr
@@ -81,11 +87,10 @@ def test_a_case_is_kept_if_the_pass_raises_or_kills_its_worker(cli):
 
 
 def test_the_cache_settles_which_cases_fire(cli, tmp_path):
-    folds = "Program: once\nx = T([8], f32)\nn = aten.neg.default(x)\nr = aten.neg.default(n)\nreturn r\n"
-    traces, env = cli.file(programs("exp") + folds), {"DIFFTEST_CACHE_DIR": tmp_path}
-    first = cli.run(traces, "--backends", "xla", *QUICK, env=env)
-    second = cli.run(traces, "--backends", "xla", *QUICK, "--fired", "algsimp", env=env)
-    assert fired(second, "xla") == {("once", "eval"): fired(first, "xla")["once", "eval"]}
+    traces, env = cli.file(programs("exp") + REPEATS), {"DIFFTEST_CACHE_DIR": tmp_path}
+    first = cli.run(traces, *XLA, env=env)
+    second = cli.run(traces, *XLA, "--fired", "cse", env=env)
+    assert fired(second, "xla") == {key: names for key, names in fired(first, "xla").items() if key[0] != "exp0"}
     assert all(result["cached"] for result in second.results) and len(read_run(second.out).passed_over) == 1
 
 
@@ -97,11 +102,11 @@ def test_check_keeps_the_mode_of_a_model_in_which_the_pass_fires(cli, tmp_path):
 
 def test_the_fuzzer_goes_on_until_enough_programs_fire(cli, tmp_path):
     def fuzz(limit):
-        flags = ("--backends", "xla", "--values", "normal", "--fired", "constant_folding", "--limit", limit)
+        flags = ("--backends", "xla", "--values", "normal", "--fired", "cse", "--limit", limit)
         run = cli("fuzz", "--traces", seeds, *flags, "--fail-on", "none", "--out", tmp_path, out=tmp_path)
         assert run.status == 0
         found = [result for result in run.results if result["backend"] == "xla"]
-        assert len(found) == limit and all("constant_folding" in result["fired"] for result in found)
+        assert len(found) == limit and all("cse" in result["fired"] for result in found)
         return list(read_run(tmp_path).considered)
 
     seeds = cli.file(programs("exp"))

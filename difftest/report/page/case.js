@@ -35,6 +35,14 @@ function timingTable(results) {
   return rows.length > 0 && [h("h2", {}, "Speed"), table(headers, rows, { id: "timings" })];
 }
 
+function firedLists({ cells }) {
+  const rows = cells.filter((cell) => cell?.fired).map(({ backend, fired }) => {
+    const chips = fired.map((name) => h("li", {}, h("a", { href: link("cases", null, { backend, fired: name }) }, name)));
+    return h("tr", {}, h("th", { scope: "row" }, backend), h("td", {}, chips.length ? h("ul.facts", {}, chips) : h("span.faint", {}, "None")));
+  });
+  return rows.length > 0 && [h("h2", {}, "Passes that fired"), table(["Backend", "Passes and patterns"], rows, { id: "fired" })];
+}
+
 // Eager's text, then the notes that other backends add.
 function ranAs(results) {
   const first = results[0]?.ran_as ?? "";
@@ -76,6 +84,7 @@ async function caseView(index, id) {
     detail.shown.map(evidence),
     elsewhere.map(([, problem]) => h("p", {}, `For ${problem.backend}, the code and the charts of errors are with `, h("a", { href: link("case", problem.first) }, "this finding's worst case"), ".")),
     timingTable(results),
+    firedLists(each),
     h("div.columns", {},
       h("div", {}, listing("Program, as recorded", detail.program.trim()), ranAs(results)),
       h("div", {}, listing("Run this case again", rerunCommand(index.rerun, each, detail), { id: "rerun" })),

@@ -20,14 +20,14 @@ const number = (value) => (value == null ? null : Number(value));
 function loadIndex() {
   return once("cases", async () => {
     const index = await unpack("index").json();
-    index.cases = index.cases.map(([id, name, mode, ops, models, dtypes, summary, elements, cells, file], position) => {
+    index.cases = index.cases.map(([id, name, mode, ops, models, dtypes, summary, elements, cells, file, fired], position) => {
       ops = ops.map((op) => index.ops[op]);
       models = models.map((model) => index.models[model]);
       cells = cells.map((cell, n) => {
         if (!cell) return null;
         const [rank, ulp, referenceUlp, speedup, leftOut, known, reason, where] = cell;
         const [backend, verdict] = [index.backends[n], index.verdicts[rank]];
-        return { backend, verdict, rank, ulp: number(ulp), referenceUlp: number(referenceUlp), speedup, leftOut, known, reason, where };
+        return { backend, verdict, rank, ulp: number(ulp), referenceUlp: number(referenceUlp), speedup, leftOut, known, reason, where, fired: fired[n]?.map((name) => index.passes[name]) };
       });
       const title = (name ?? ops.map(short).join(" → ")) + (mode === "train" ? " (train)" : "");
       const words = [id, name, mode, ...ops, summary, ...models, file, ...cells.flatMap((cell) => [cell?.reason, cell?.where?.place, cell?.where?.line])].join("\n").toLowerCase();

@@ -14,7 +14,7 @@ const ORDERS = {
 };
 
 function chosenCells(each, query) {
-  return each.cells.filter((cell) => cell && (!query.backend || cell.backend === query.backend));
+  return each.cells.filter((cell) => cell && (!query.backend || cell.backend === query.backend) && (!query.fired || cell.fired?.includes(query.fired)));
 }
 
 function selected(index, query) {
@@ -104,6 +104,7 @@ function caseList(index, query, fixed, address) {
     choice("op", "Operator", same(index.ops).map(([op]) => [op, short(op)])),
     choice("dtype", "Dtype", same(new Set(index.cases.flatMap((each) => each.dtypes)))),
     choice("model", "Model", same(index.models)),
+    choice("fired", "Pass that fired", same(index.passes)),
     choice("sort", "Sort by", Object.entries(ORDERS).map(([name, { label }]) => [name, label]), null),
     reverse,
   );

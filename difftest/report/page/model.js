@@ -115,6 +115,7 @@ function modelView(index, each, detail, results, findings) {
     h("h1", { tabindex: -1 }, each.title, " ", h("span.faint", {}, each.file ? "a whole model" : each.summary)),
     h("ul.facts", {}, h("li", {}, h("code", {}, each.id)), h("li", {}, each.mode), detail.checkable && h("li", {}, each.file)),
     worst.map((r, n) => backendPanel(index, each, detail, r, n === 0 || FAILURES.includes(r.verdict))),
+    firedLists(each),
     findings,
     h("h2", {}, "Verdicts"), verdictTable(results),
     timingTable(results),

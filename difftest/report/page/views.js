@@ -21,7 +21,7 @@ const VIEWS = {
   op: opView,
   case: caseView,
 };
-const WRITTEN = ["overview", "models", "run"];
+const WRITTEN = ["overview", "models", "passes", "run"];
 let visits = 0;
 
 function decoded(text) {
