@@ -107,7 +107,8 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
             [ops[op] for op in case.ops],
             [models[name] for name in models_of(case)],
         ]
-        numbers = [(names := fired.get((case.id, each))) and [passes[name] for name in names] for each in backends]
+        lists = (fired.get((case.id, backend)) for backend in backends)
+        numbers = [None if names is None else [passes[name] for name in names] for names in lists]
         rows.append([*about, dtypes, _summary(case), elements, cells, case.file, numbers])
     listed = [
         {"backend": p.backend, "verdict": p.verdict, "title": p.title, "cases": [position[case] for case in p.results]}

@@ -194,7 +194,7 @@ class ModelService:
         built = None
         with suppress(BackendRaised):
             self.run(built := self.build(file, None), Start(Draw("normal", "ordinary"), {}))
-        return built and built.fired.names
+        return built.fired.names if built else None
 
     def exported_calls(self) -> list[tuple[Export, list[Tensor]]]:
         """Those of the last check, if the backend took the model as a program."""

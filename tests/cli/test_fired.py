@@ -10,7 +10,7 @@ XLA = ("--backends", "xla", *QUICK)
 REPEATS = "".join(
     f"Program: repeats{n}\nx = T([{n}], f32)\na = aten.sin.default(x)\nb = aten.sin.default(x)\n"
     "r = aten.sub.Tensor(a, b)\nreturn r\n"
-    for n in (3, 4)
+    for n in (3, 4, 5)
 )
 MODEL = """import torch
 
@@ -49,16 +49,16 @@ def test_results_and_the_summary_say_what_fired_and_what_never_did(cli):
 
 
 def test_a_limit_counts_the_cases_that_fire_and_a_resumed_run_tries_none_again(cli):
-    traces, flags = cli.file(programs("exp", "tanh", "abs") + REPEATS), (*XLA, "--fired", "CS?", "--limit", 1)
+    traces, flags = cli.file(programs("exp", "tanh", "abs") + REPEATS), (*XLA, "--fired", "CS?", "--limit", 2)
     run = cli.run(traces, *flags, "--budget", "0.01")
     assert run.results == [] and "To resume" in run.stdout
     run = cli.run(traces, *flags, out=run.out)
     stored = read_run(run.out)
-    assert run.status == 0 and ["cse" in names for names in fired(run, "xla").values()] == [True]
-    assert stored.missing == 0 and len(stored.cases) == 1 and len(stored.passed_over) > 0
+    assert run.status == 0 and ["cse" in names for names in fired(run, "xla").values()] == [True] * 2
+    assert stored.missing == 0 and len(stored.cases) == 2 and len(stored.passed_over) > 0
     # The budget would end this one too, if it had anything left to do.
     again = cli.run(traces, *flags, "--budget", "0.01", out=run.out)
-    assert again.status == 0 and "To resume" not in again.stdout and "kept 1 case, and left out" in again.stdout
+    assert again.status == 0 and "To resume" not in again.stdout and "kept 2 cases, and left out" in again.stdout
 
 
 def test_a_pass_that_fires_nowhere_or_does_not_exist_is_status_2(cli):
@@ -87,9 +87,13 @@ def test_a_case_is_kept_if_the_pass_raises_or_kills_its_worker(cli):
 
 
 def test_the_cache_settles_which_cases_fire(cli, tmp_path):
-    traces, env = cli.file(programs("exp") + REPEATS), {"DIFFTEST_CACHE_DIR": tmp_path}
-    first = cli.run(traces, *XLA, env=env)
-    second = cli.run(traces, *XLA, "--fired", "cse", env=env)
+    def run(out, *flags):
+        """The cache's keys hold the working folder."""
+        env = {"DIFFTEST_CACHE_DIR": tmp_path / "cache"}
+        return cli("run", "--traces", traces, *XLA, *flags, "--out", out, env=env, cwd=traces.parent, out=out)
+
+    traces = cli.file(programs("exp") + REPEATS)
+    first, second = run(tmp_path / "first"), run(tmp_path / "second", "--fired", "cse")
     assert fired(second, "xla") == {key: names for key, names in fired(first, "xla").items() if key[0] != "exp0"}
     assert all(result["cached"] for result in second.results) and len(read_run(second.out).passed_over) == 1
 
