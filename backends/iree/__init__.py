@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from difftest.backend import ExportBackend, summary
+from difftest.backend import ExportBackend, Result, summary
 
 
 class Iree(ExportBackend):
@@ -33,6 +33,6 @@ class Iree(ExportBackend):
     def code(self, converted: Any, compiled: Any) -> str:
         return f"{converted[0]}\n{compiled.assembly}"
 
-    def references(self) -> Mapping[str, Callable[[Any], Any]]:
+    def references(self, failure: Result) -> Mapping[str, Callable[[Any], Any]]:
         options = {"iree-hal-local-target-device-backends": "vmvx"}
         return {"IREE's VMVX interpreter": lambda converted: self.module.Compiled(converted, 1, options)}

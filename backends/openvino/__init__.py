@@ -1,10 +1,11 @@
 """OpenVINO's PyTorch frontend and its CPU plugin. See docs/other-compilers.md."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from difftest.backend import ExportBackend
+from difftest.backend import ExportBackend, Result
 
 _NOISE = re.compile(
     r"Check '.*' failed at \S+|Exception from \S+|FrontEnd API failed with \w+:|Model wasn't fully converted\.|"
@@ -20,6 +21,9 @@ class _Folded:
         self.load = lambda arrays: [steps.to_tensor(arrays[n]) for n in self.positions]
         self.fetch = lambda tensors: list(map(steps.to_array, tensors))
 
+    def declared(self, tensors: list[Any]) -> list[Any]:
+        return [self.ov.Tensor(y.element_type, y.shape) for y in self.model.outputs]
+
     def run(self, tensors: list[Any]) -> list[Any]:
         from openvino.passes import ConstantFolding, Manager
 
@@ -29,10 +33,16 @@ class _Folded:
                 reader.replace_source_output(self.ov.op.Constant(tensor).output(0))
         passes.register_pass(ConstantFolding())
         passes.run_passes(model)
-        results = [self.ov.Tensor(y.element_type, y.shape) for y in model.outputs]
+        results = self.declared(tensors)
         if not model.evaluate(results, tensors):
             raise NotImplementedError("an operator has no reference implementation")
         return results
+
+
+class _Declared(_Folded):
+    """Only the shapes and dtypes that the model declares. Many operators have no reference implementation."""
+
+    run = _Folded.declared
 
 
 class OpenVino(ExportBackend):
@@ -68,5 +78,8 @@ class OpenVino(ExportBackend):
 
         return "\n".join(["# imported", *lines(converted[0]), "# compiled", *lines(compiled.model.get_runtime_model())])
 
-    def references(self) -> Mapping[str, Callable[[Any], Any]]:
-        return {"OpenVINO's reference operators": lambda converted: _Folded(converted, self.module)}
+    def references(self, failure: Result) -> Mapping[str, Callable[[Any], Any]]:
+        found = {"OpenVINO's reference operators": functools.partial(_Folded, steps=self.module)}
+        if failure.kind in ("shape", "dtype"):
+            found["no kernel run"] = functools.partial(_Declared, steps=self.module)
+        return found

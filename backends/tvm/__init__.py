@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from difftest.backend import ExportBackend
+from difftest.backend import ExportBackend, Result
 
 
 class Tvm(ExportBackend):
@@ -21,5 +21,5 @@ class Tvm(ExportBackend):
         kernels = (module.inspect_source("ll") for module in compiled.executable.mod.imports if module.kind == "llvm")
         return "\n".join([converted.script(), *(re.sub(r"(?m)^!.*\n", "", text) for text in kernels)])
 
-    def references(self) -> Mapping[str, Callable[[Any], Any]]:
+    def references(self, failure: Result) -> Mapping[str, Callable[[Any], Any]]:
         return {"TVM's C code generator": lambda converted: self.module.Compiled(converted, 1, {"kind": "c"})}

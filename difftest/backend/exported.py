@@ -22,6 +22,7 @@ from difftest.backend.failures import is_slip, summary
 from difftest.backend.protocol import Absent, Declined, Executable, Failed, Target, Unavailable, Unsupported
 from difftest.backend.triage import Lab, Script
 from difftest.program import Program, parse_program
+from difftest.results import Result
 from difftest.results.blame import Blame, Project
 
 _SMALLEST = "x = T([2], f32)\nr = aten.neg.default(x)\nreturn r"
@@ -124,7 +125,7 @@ class ExportBackend:
         """The compiler's own words, on one line. `refusals` is searched for in these."""
         return summary(error)
 
-    def references(self) -> Mapping[str, Callable[[Any], Any]]:
+    def references(self, failure: Result) -> Mapping[str, Callable[[Any], Any]]:
         """For blame: by name, ways to make a `Compiled` of what `convert` gave, without the usual code generator."""
         return {}
 
@@ -191,7 +192,7 @@ class ExportBackend:
 
         if not lab.recall("whether it is imported", converts):
             return Blame("importer", f"the importer fails on {ops}", self.project)
-        for name, build in self.references().items():
+        for name, build in self.references(lab.result).items():
 
             def reference(build: Callable[[Any], Any] = build) -> Executable:
                 module, converted = self._converted(lab.program, lab.inputs())

@@ -124,6 +124,14 @@ def test_a_wrong_translation_is_the_importers(backend, monkeypatch):
     assert (blame.stage, blame.project) == ("importer", type(backend).__name__.lower())
 
 
+def test_a_wrong_dtype_is_the_importers_even_if_openvino_has_no_reference_for_the_op(openvino, monkeypatch):
+    convert, narrow = openvino.module.convert, {aten.sin.default: lambda x: x.int().cumsum(0)}
+    monkeypatch.setattr(openvino.module, "convert", lambda exported: convert(exported.run_decompositions(narrow)))
+    blame, lab = investigate(openvino, SINE)
+    assert (lab.result.kind, blame.stage) == ("dtype", "importer")
+    assert lab.notebook.experiments["OpenVINO's reference operators"].fails is None
+
+
 def test_wrong_code_is_the_compilers(backend, monkeypatch):
     class Wrong(backend.module.Compiled):
         def __init__(self, converted, threads, options):
