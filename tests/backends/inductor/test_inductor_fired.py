@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+from lab import check
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -143,6 +144,18 @@ def test_the_graph_of_a_pattern_is_not_the_cases():
     with backend.watching(watch):
         joint_fwd_bwd(lambda x: x.view(2, 2).view(4).sin(), [torch.ones(4, requires_grad=True)])
     assert counters["inductor"]["pattern_matcher_count"] > before and watch.fired == set()
+
+
+def when_dynamic(graph):
+    if any(isinstance(node.meta.get("val"), torch.SymInt) for node in graph.nodes):
+        as_float(graph)
+
+
+def test_a_later_call_that_compiles_again():
+    with config.patch(post_grad_custom_post_pass=when_dynamic):
+        assert fired(THRICE) == set()
+        outcome = check(inductor(), THRICE + "\nCall: x = T([9], f32)")
+    assert (outcome.verdict, outcome.fired) == ("match", ["when_dynamic"])
 
 
 def test_watching_leaves_the_code_as_it_is():
