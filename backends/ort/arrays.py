@@ -1,4 +1,4 @@
-"""Running a session on NumPy arrays, without I/O binding. Reproducers that involve bf16 quote these functions."""
+"""Running a session on NumPy arrays, without I/O binding. Reproducers quote these for the dtypes that NumPy lacks."""
 
 import ctypes
 
@@ -8,25 +8,31 @@ import onnx
 import onnxruntime as ort
 import torch
 
+BEYOND_NUMPY = {
+    torch.bfloat16: onnx.TensorProto.BFLOAT16,
+    torch.float8_e4m3fn: onnx.TensorProto.FLOAT8E4M3FN,
+    torch.float8_e5m2: onnx.TensorProto.FLOAT8E5M2,
+}
+
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy(force=True).copy().view(ml_dtypes.bfloat16)
+    if dtype := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
+        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy(force=True).copy().view(dtype)
     return tensor.numpy(force=True).copy()
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.copy().view(np.int16)).view(torch.bfloat16)
+    if hasattr(ml_dtypes, array.dtype.name):
+        return torch.from_numpy(array.copy().view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array.copy())
 
 
-def run_with_bf16(session: ort.InferenceSession, feed: dict) -> list:
-    """`session.run` can neither take nor return bfloat16."""
+def run_in_any_dtype(session: ort.InferenceSession, feed: dict) -> list:
+    """`session.run` can neither take nor return bfloat16 and 8-bit floats."""
     values = {
-        name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, onnx.TensorProto.BFLOAT16)
-        if array.dtype == ml_dtypes.bfloat16
+        name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
+        if hasattr(ml_dtypes, array.dtype.name)
         else ort.OrtValue.ortvalue_from_numpy(array)
         for name, array in feed.items()
     }

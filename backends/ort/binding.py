@@ -16,6 +16,8 @@ CHANGES_AN_INPUT = "the exported model turns an input"
 _ONNX_TYPES: dict[torch.dtype, int] = {
     torch.float16: TensorProto.FLOAT16,
     torch.bfloat16: TensorProto.BFLOAT16,
+    torch.float8_e4m3fn: TensorProto.FLOAT8E4M3FN,
+    torch.float8_e5m2: TensorProto.FLOAT8E5M2,
     torch.float32: TensorProto.FLOAT,
     torch.float64: TensorProto.DOUBLE,
     torch.int8: TensorProto.INT8,

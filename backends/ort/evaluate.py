@@ -1,6 +1,7 @@
 """Ways to evaluate an ONNX model: whole or node by node, by ONNX Runtime or by ONNX's reference evaluator."""
 
 import pickle
+import re
 import time
 import warnings
 from collections import Counter
@@ -12,7 +13,7 @@ import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from .arrays import run_with_bf16
+from .arrays import run_in_any_dtype
 from .errors import SessionError, blamed_on
 from .session import Settings, open_session
 from .specified import OPERATORS
@@ -31,12 +32,14 @@ def runtime(settings: Settings) -> Engine:
     def evaluate(model: ModelProto, values: Values) -> list[Any]:
         session = open_session(model, settings)
         feed = {argument.name: values[argument.name] for argument in session.get_inputs()}
-        has_bf16 = any("bfloat16" in argument.type for argument in (*session.get_inputs(), *session.get_outputs()))
+        beyond_numpy = any(
+            re.search("bfloat16|float8", each.type) for each in (*session.get_inputs(), *session.get_outputs())
+        )
         seen: Counter[bytes] = Counter()
         deadline = time.monotonic() + _REPEAT_FOR
         while not seen or (seen.total() < _MOST_RUNS and time.monotonic() < deadline):
             with blamed_on("ONNX Runtime", SessionError):
-                results = run_with_bf16(session, feed) if has_bf16 else session.run(None, feed)
+                results = run_in_any_dtype(session, feed) if beyond_numpy else session.run(None, feed)
             seen[pickle.dumps(results)] += 1
         return list(pickle.loads(min(seen, key=seen.__getitem__)))
 

@@ -17,6 +17,7 @@ from . import (  # noqa: F401 (they fill the table)
     rules_attention,
     rules_convolution,
     rules_indexing,
+    rules_linear,
     rules_pointwise,
     rules_resampling,
 )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import onnxruntime
 import torch
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 from torch import Tensor, fx
 
 from difftest.backend import Blame, Program, Script, Unsupported, flatten, function_source, to_graph
@@ -26,7 +26,7 @@ from .session import Settings
 
 _TELEMETRY = ("import os", 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"')
 _RUNTIME = "import onnxruntime as ort"
-_BF16_IMPORTS = ("import ctypes", "import ml_dtypes", "import numpy as np", "import onnx")
+_ARRAY_IMPORTS = ("import ctypes", "import ml_dtypes", "import numpy as np", "import onnx")
 
 
 def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: Settings) -> Script:
@@ -44,22 +44,22 @@ def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: S
             files = {"model.onnx": _without_metadata(exported), "model.onnxtxt": exported.text()}
     if exported:
         complex_outputs = list(exported.complex_outputs)
-        has_bf16 = any(
-            output.type.tensor_type.elem_type == TensorProto.BFLOAT16 for output in exported.model.graph.output
+        beyond_numpy = any(
+            output.type.tensor_type.elem_type in arrays.BEYOND_NUMPY.values() for output in exported.model.graph.output
         )
     else:
-        complex_outputs, has_bf16 = [dtype is not None and dtype.is_complex for dtype in dtypes], False
-    has_bf16 = has_bf16 or torch.bfloat16 in (*dtypes, *(tensor.dtype for tensor in inputs))
+        complex_outputs, beyond_numpy = [dtype is not None and dtype.is_complex for dtype in dtypes], False
+    beyond_numpy = beyond_numpy or any(dtype in arrays.BEYOND_NUMPY for dtype in (*dtypes, *(t.dtype for t in inputs)))
 
     text = model_source(exported.model) if exported and blame.project == "onnxruntime" else None
     if text:
         parts = [f'MODEL = r"""\n{text.strip()}\n"""\n']
-        lines = _numpy_lines(inputs, complex_outputs, has_bf16)
+        lines = _numpy_lines(inputs, complex_outputs, beyond_numpy)
     else:
         is_changed = targets != [node.target for node in module.graph.nodes]
         parts = _torch_parts(program, module if is_changed else None, written, settings)
-        parts += [inspect.getsource(arrays.to_numpy), inspect.getsource(arrays.to_torch)] * has_bf16
-        lines = _torch_lines(inputs, complex_outputs, has_bf16, settings, bool(buffer_names(program)))
+        parts += [inspect.getsource(arrays.to_numpy), inspect.getsource(arrays.to_torch)] * beyond_numpy
+        lines = _torch_lines(inputs, complex_outputs, beyond_numpy, settings, bool(buffer_names(program)))
     # The model's last outputs are the final contents of the inputs that the program writes to.
     for n in reversed(written):
         lines += [
@@ -67,13 +67,13 @@ def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: S
             f'    raise RuntimeError("{CHANGES_AN_INPUT} into another shape or dtype")',
             f"inputs[{n}] = outputs.pop()",
         ]
-    parts += [inspect.getsource(arrays.run_with_bf16)] * has_bf16
+    parts += [inspect.getsource(arrays.run_in_any_dtype)] * beyond_numpy
     parts += [
         _function("open_session(model)", _session_lines(settings)),
         _function("run(inputs)", [*lines, "return outputs"]),
     ]
     # On CUDA, torch goes first so that both use its libraries.
-    libraries = ["import onnx" if text else "import torch", *_BF16_IMPORTS * has_bf16, _RUNTIME]
+    libraries = ["import onnx" if text else "import torch", *_ARRAY_IMPORTS * beyond_numpy, _RUNTIME]
     return Script([*_TELEMETRY, *dict.fromkeys(libraries)], "\n\n".join(parts), "numpy" if text else "torch", files)
 
 
@@ -124,22 +124,22 @@ def _session_lines(settings: Settings) -> list[str]:
     ]
 
 
-def _run_lines(values: Sequence[str], has_bf16: bool) -> list[str]:
+def _run_lines(values: Sequence[str], beyond_numpy: bool) -> list[str]:
     feed = ", ".join(f'"{input_name(position)}": {value}' for position, value in enumerate(values))
     return [
         f"feed = {{{feed}}}",
-        f"outputs = {'run_with_bf16(session, feed)' if has_bf16 else 'session.run(None, feed)'}",
+        f"outputs = {'run_in_any_dtype(session, feed)' if beyond_numpy else 'session.run(None, feed)'}",
     ]
 
 
-def _numpy_lines(inputs: Sequence[Tensor], complex_outputs: Sequence[bool], has_bf16: bool) -> list[str]:
+def _numpy_lines(inputs: Sequence[Tensor], complex_outputs: Sequence[bool], beyond_numpy: bool) -> list[str]:
     values = [
         f"np.stack([inputs[{n}].real, inputs[{n}].imag], -1)" if tensor.is_complex() else f"inputs[{n}]"
         for n, tensor in enumerate(inputs)
     ]
     return [
         "session = open_session(onnx.parser.parse_model(MODEL))",
-        *_run_lines(values, has_bf16),
+        *_run_lines(values, beyond_numpy),
         *(
             f"outputs[{n}] = outputs[{n}].view(np.result_type(outputs[{n}], np.complex64))[..., 0]"
             for n, is_complex in enumerate(complex_outputs)
@@ -171,10 +171,14 @@ def _torch_parts(
 
 
 def _torch_lines(
-    inputs: Sequence[Tensor], complex_outputs: Sequence[bool], has_bf16: bool, settings: Settings, has_constants: bool
+    inputs: Sequence[Tensor],
+    complex_outputs: Sequence[bool],
+    beyond_numpy: bool,
+    settings: Settings,
+    has_constants: bool,
 ) -> list[str]:
     def array(n: int) -> str:
-        if has_bf16:
+        if beyond_numpy:
             return f"to_numpy(inputs[{n}])"
         real = f"torch.view_as_real(inputs[{n}].resolve_conj())" if inputs[n].is_complex() else f"inputs[{n}]"
         return f"{real}.numpy(force=True).copy()"
@@ -188,8 +192,8 @@ def _torch_lines(
         ").model_proto",
         f"model.ir_version = {IR_VERSION}",
         "session = open_session(model)",
-        *_run_lines([array(n) for n in range(len(inputs))], has_bf16),
-        f"outputs = [{'to_torch' if has_bf16 else 'torch.from_numpy'}(output){moved} for output in outputs]",
+        *_run_lines([array(n) for n in range(len(inputs))], beyond_numpy),
+        f"outputs = [{'to_torch' if beyond_numpy else 'torch.from_numpy'}(output){moved} for output in outputs]",
         *(
             f"if outputs[{n}].is_floating_point() and outputs[{n}].shape[-1:] == (2,):\n"
             f"    outputs[{n}] = torch.view_as_complex(outputs[{n}])"

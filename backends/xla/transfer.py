@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .rules.registry import BEYOND_NUMPY, JAX_DTYPES
+
 
 def _dense(tensor: Tensor) -> Tensor:
     # JAX has no complex32, so those values travel as complex64.
@@ -15,7 +17,9 @@ def _dense(tensor: Tensor) -> Tensor:
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     dense = _dense(tensor).cpu()
-    return dense.view(torch.int16).numpy().view(jnp.bfloat16) if dense.dtype == torch.bfloat16 else dense.numpy()
+    if (dtype := JAX_DTYPES[dense.dtype]) in BEYOND_NUMPY:
+        return dense.view(torch.int16 if dense.itemsize == 2 else torch.int8).numpy().view(dtype)
+    return dense.numpy()
 
 
 def to_jax(tensor: Tensor, device: jax.Device) -> jax.Array:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from difftest.aten.schema import bind
 from difftest.aten.tables import Arguments, Trait
 
 _KERNELS = [f"_scaled_dot_product_{name}_attention" for name in ("flash", "efficient", "cudnn")]
@@ -109,14 +108,3 @@ def as_returned(
         if result.numel():  # as a logsumexp has, unless the call asks for none
             copy(result[:, :, : value.shape[2]].view(value.shape) if value.dim() == 3 else result, value)
     return tuple(results)
-
-
-def in_any_dtype(op: OpOverload) -> Callable[..., Any]:
-    """The operator, or its formula if it is one of CUDA's attention kernels, which take no f64."""
-
-    def formula(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        a = Arguments(**bind(op, args, kwargs))
-        call = Attention(op, a)
-        return as_returned(op, a, call.forward() if op in CUDA_FORWARD else call.backward())
-
-    return formula if op in ON_CUDA else op

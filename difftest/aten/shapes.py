@@ -32,6 +32,13 @@ def _grouped_product(given: dict[str, Any]) -> Any:
     return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=given["out_dtype"] or a.dtype)
 
 
+@META_KERNELS("_scaled_mm.default")
+def _scaled_product(given: dict[str, Any]) -> Any:
+    """Its own meta kernel takes only the sizes and layouts that CUDA does."""
+    a, b = given["self"], given["mat2"]
+    return torch.mm(a.float(), b.float()).to(given["out_dtype"] or a.dtype)
+
+
 @dataclass(frozen=True)
 class Step:
     """A call with meta tensors for its arguments, as they were before it ran, and for its result."""

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from difftest.program import DTYPES, TensorSpec
-from difftest.program.model import dense_strides
+from difftest.program.model import INT_RANGES, dense_strides
 
 Item = TypeVar("Item")
 Number = bool | int | float
 
 _DTYPES = {"f32": 8, "f16": 2.5, "bf16": 2.5, "f64": 1.5, "i64": 3, "i32": 2, "i16": 1, "i8": 2, "u8": 2.5, "b8": 2}
+# Eager has few kernels for these, so most calls that choose one are dead ends.
+_DTYPES |= {"f8e4m3fn": 0.6, "f8e5m2": 0.6, "u16": 0.4, "u32": 0.5, "u64": 0.7}
+FP8 = ("f8e4m3fn", "f8e5m2")
 _SMALL = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7)
 _AROUND_VECTORS = (7, 8, 9, 15, 16, 17, 20, 31, 32, 33, 63, 64, 65, 100, 129)
 # Past 2^15, eager goes parallel, Inductor splits its reductions, and a 16-bit counter wraps.
@@ -29,8 +32,8 @@ def kind(dtype: str) -> str:
 
 
 def fits(value: int, dtype: str) -> bool:
-    bits = 8 * DTYPES[dtype].size
-    return 0 <= value < 2**bits if dtype == "u8" else -(2 ** (bits - 1)) <= value < 2 ** (bits - 1)
+    low, high = INT_RANGES[dtype]
+    return low <= value <= high
 
 
 class Choices(random.Random):
@@ -91,7 +94,8 @@ class Choices(random.Random):
         if self.chance(0.3):
             return self.choice(_INTEGERS)
         rare = [value for value in _RARE_FLOATS if not (exact and dtype == "f16" and 65504 < abs(value) < math.inf)]
-        return self.choice(rare if self.chance(0.12) else _FLOATS)
+        value = self.choice(rare if self.chance(0.12) else _FLOATS)
+        return 448.0 if dtype in FP8 and abs(value) > 448 else value
 
     def divisor(self, dtype: str) -> Number:
         """Dividing an integer by 0, or the least one by -1, traps."""

@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 
 from difftest.fuzz.builder import Builder, DeadEnd, Value
+from difftest.fuzz.choices import FP8
 from difftest.fuzz.ops import CATALOGUE, Entry
+from difftest.program import Symbol
 
 _TRIES = 12
 ELEMENTWISE = ("pointwise", "cast")
@@ -176,6 +178,26 @@ def the_same_call_twice(step: Steps) -> list[Value]:
     assert step.last is not None
     step.several(step(value, step.last.family, entry=step.last), 0, 1, *ANY)
     return []
+
+
+@motif(0.7)
+def quantised(step: Steps) -> list[Value]:
+    """A scaled cast to 8 bits, as fp8 training has before each matmul, and then that matmul or the cast back."""
+    b, random = step.b, step.random
+    shape = (random.size(1), random.pick(16, 32, 48))
+    x = step.several(b.new(shape, random.pick("f32", "bf16", "f16")), 0, 1, "pointwise")
+    b.in_place = False
+    if random.flag():
+        (x,) = b.call("mul.Tensor", x, random.pick(0.5, 3.0, 100.0, 448.0))
+    if random.flag():
+        (x,) = b.call("clamp", x, -448.0, 448.0)
+    (narrow,) = b.call("_to_copy", x, dtype=Symbol(random.choice(FP8)))
+    if random.flag():
+        wide = step(narrow, "matmul", entry=CATALOGUE["_scaled_mm"])
+    else:
+        (wide,) = b.call("_to_copy", narrow, dtype=Symbol(x.dtype))
+    step.several(wide, 0, 1, *ELEMENTWISE, *REDUCERS)
+    return [narrow] * random.chance(0.3)
 
 
 @motif(2.5)

@@ -25,9 +25,7 @@ _READS_A_RESERVE = Trait("_cudnn_rnn_backward.default")
 def retype(program: Program, dtype: str, notes: list[str]) -> Program:
     """Replay an f16 program in another dtype. Its f32 tensors, such as statistics, stay at least as wide."""
     mapping = {"f16": dtype, "c32": "c128" if dtype == "f64" else "c64"}
-    found = {spec.dtype for _, spec in program.inputs}
-    for call in program.calls:
-        call.map_leaves(lambda leaf: found.add(leaf.name) if isinstance(leaf, Symbol) else None)
+    found = program.dtypes
     if dtype == "f16" or not found & mapping.keys():
         return program
     if dtype == "f64":

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import promoted, workable
 from difftest.inputs.randomness import Random
 
 
@@ -25,13 +26,14 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 def _drawn_as(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return promoted(dtype, torch.float32)
 
 
 def _integers(shape: Sequence[int], dtype: torch.dtype, random: Random, start: int, stop: int) -> Tensor:
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max - 1)
+    high = min(high, 2**63 - 2)
     start = min(max(start, low), high)
-    return random.integers(start, min(max(stop, start + 1), high + 1), shape, dtype)
+    return random.integers(start, min(max(stop, start + 1), high + 1), shape, workable(dtype))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from difftest.aten import TORCH_DTYPES, flatten, traits
+from difftest.aten.dtypes import promoted
 from difftest.aten.shapes import Step, shapes_of
 from difftest.aten.tables import Arguments
 from difftest.inputs.adapting import NotRunnable
@@ -154,9 +155,9 @@ def _written_out(spec: TensorSpec) -> Tensor:
         return torch.frombuffer(bytearray(content), dtype=TORCH_DTYPES[kept_as]).to(dtype).view(spec.shape)
     assert spec.values is not None
     if dtype.is_floating_point or dtype.is_complex:
-        values = torch.tensor(spec.values, dtype=torch.promote_types(dtype, torch.float64))
+        values = torch.tensor(spec.values, dtype=promoted(dtype, torch.float64))
     else:
-        values = torch.tensor([int(value.real) for value in spec.values])
+        values = torch.tensor([int(value.real) for value in spec.values], dtype=dtype)
     return values.to(dtype).repeat(-(-spec.numel // len(values)))[: spec.numel].view(spec.shape)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import WIDE_UNSIGNED, has_infinity
 from difftest.inputs.domains import is_inexact, mix
 from difftest.inputs.randomness import Random
 from difftest.program import DTYPES, Program
@@ -74,17 +75,24 @@ def _nan(values: Tensor, slot: Slot) -> Tensor:
 
 
 def _infinities(values: Tensor, slot: Slot) -> Tensor:
-    return _place(values, _shuffled([math.inf, -math.inf], slot), slot) if is_inexact(slot.dtype) else values
+    if not is_inexact(slot.dtype):
+        return values
+    end = math.inf if has_infinity(slot.dtype) else torch.finfo(slot.dtype).max
+    return _place(values, _shuffled([end, -end], slot), slot)
 
 
 def _small(values: Tensor, slot: Slot) -> Tensor:
     """A variance below the usual epsilons."""
-    return values * 2**-9 if is_inexact(slot.dtype) else values
+    return values * max(2**-9, torch.finfo(slot.dtype).tiny) if is_inexact(slot.dtype) else values
 
 
 def _huge(values: Tensor, slot: Slot) -> Tensor:
     if slot.dtype == torch.bool:
         return _place(torch.zeros_like(values), [True], slot)
+    if slot.dtype in WIDE_UNSIGNED:
+        # Any bits. Then both ends, what a signed integer of that width cannot hold, and what a float cannot.
+        values = slot.random.integers(-(2**63), 2**63 - 1, values.shape)
+        return _place(values, _shuffled([0, -1, -(2 ** (8 * slot.dtype.itemsize - 1)), 2**53 + 2**24 + 1], slot), slot)
     if not is_inexact(slot.dtype):
         limits = torch.iinfo(slot.dtype)
         values = slot.random.integers(limits.min, limits.max, values.shape, slot.dtype)
@@ -113,7 +121,7 @@ def _large_mean(values: Tensor, slot: Slot) -> Tensor:
     if not is_inexact(slot.dtype):
         return values + 100
     # As far out as leaves the dtype some bits for the variance.
-    return values / 4 + min(256, 1 / (64 * torch.finfo(slot.dtype).eps))
+    return values / 4 + min(256, max(2, 1 / (64 * torch.finfo(slot.dtype).eps)))
 
 
 THEMES: dict[str, Callable[[Tensor, Slot], Tensor]] = {

@@ -20,7 +20,7 @@ from difftest.program import Program, Ref, Scalar, TensorSpec
 from difftest.program.literals import MAX_TENSOR_BYTES
 
 AxisKey = tuple[str, int]
-_UNCHECKED = ("_backward", "_attention", "as_strided", "_reshape_alias")
+_UNCHECKED = ("_backward", "_attention", "as_strided", "_reshape_alias", "_scaled_mm")
 
 
 @dataclass(frozen=True)

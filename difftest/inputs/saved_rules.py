@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from difftest.aten.attention import CUDA_BACKWARD, Attention
+from difftest.aten.dtypes import promoted
 from difftest.aten.tables import Arguments, Table
 
 aten = torch.ops.aten
@@ -20,7 +21,7 @@ saved_rules: Table[Callable[[Arguments], Saved]] = Table()
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), memory_format=torch.contiguous_format)
+    return tensor.to(promoted(tensor.dtype, torch.float32), memory_format=torch.contiguous_format)
 
 
 @saved_rules("sigmoid_backward")

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from difftest.aten import attention
+from difftest.aten.scaled_mm import is_blockwise
 from difftest.aten.tables import Arguments, Table
 from difftest.inputs.tensors import restride
 from difftest.program import TensorSpec
@@ -78,6 +79,23 @@ def _grouped_mm(a: Arguments, s: Sizer) -> Plan:
     k = s(a.self.shape[-1], "k", least=16, reduced=True)
     groups = [s(len(a.self if a.offs is None else a.offs), "groups", least=4)]
     return {"self": [*groups, m, k][-a.self.dim() :], "mat2": [*groups, k, n][-a.mat2.dim() :], "offs": groups}
+
+
+@shape_rules("_scaled_mm.default")
+def _scaled_mm(a: Arguments, s: Sizer) -> Plan:
+    """CUDA needs the sizes of the right factor to stay multiples of 16. Scales by block fit only the recorded sizes."""
+    shapes = {name: tensor.shape for name, tensor in _tensors(a).items()}
+    if is_blockwise(vars(a)):
+        return shapes
+
+    def aligned(size: int, tag: str) -> int:
+        new = s(size, tag, least=1 if size % 16 else 16, reduced=tag == "k")
+        return new if size % 16 else new + -new % 16
+
+    m, k, n = s(a.self.shape[0], "m", least=4), aligned(a.self.shape[1], "k"), aligned(a.mat2.shape[1], "n")
+    lengths = {"scale_a": m, "scale_b": n, "bias": n, "scale_result": 1}
+    rest = {name: [1 if old == 1 else lengths[name] for old in shapes[name]] for name in lengths.keys() & shapes}
+    return {"self": [m, k], "mat2": [k, n]} | rest
 
 
 @shape_rules(f"{attention.ON_CPU.keys} {attention.ON_CUDA.keys}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from difftest.aten import TORCH_DTYPES
+from difftest.aten.dtypes import workable
 from difftest.program import TensorSpec
 
 # A gap keeps its kind, but is at most this many times the data between two gaps.
@@ -112,7 +113,9 @@ def fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
     every = torch.arange(len(storage), device=storage.device)
     places = every.as_strided(target.shape, target.stride(), target.storage_offset()).flatten()
     last = torch.full_like(every, -1).scatter_reduce_(0, places, torch.arange(len(places), device=every.device), "amax")
-    storage[last >= 0] = values.to(storage.device).flatten()[last[last >= 0]].to(storage.dtype)
+    wide = storage.to(workable(storage.dtype))
+    wide[last >= 0] = values.to(storage.device).flatten()[last[last >= 0]].to(wide.dtype)
+    storage.copy_(wide)
 
 
 def overlaps(tensor: torch.Tensor) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from difftest.aten import attention
+from difftest.aten.dtypes import FP8, WIDE_UNSIGNED
 from difftest.aten.foreach import foreach_operators, single_calls
 from difftest.aten.tables import Arguments, Table, named
 from difftest.inputs.domains import Between, Distinct, Domain, Ends, Indices, Offsets, Ordinary, is_inexact
@@ -21,6 +22,7 @@ value_rules: Table[Callable[[Arguments], Domains]] = Table()
 
 _POSITIVE = Between(0.05, 4)
 _PROBABILITY = Between(0.02, 0.98, strict=True)
+_SCALE = Between(0.25, 4, strict=True)
 _WIDE = Ordinary(spread=4)
 _MASKED = Ordinary(landmarks=(-math.inf,))
 
@@ -49,6 +51,8 @@ _FIXED: dict[str, Domains] = {
     # A shift by the type's width or more is undefined.
     "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__": {"other": Between(0, 7, strict=True)},
     "repeat_interleave": {"repeats": Between(0, 3, strict=True)},
+    "_scaled_mm": dict.fromkeys(("self", "mat2"), Ordinary())
+    | dict.fromkeys(("scale_a", "scale_b", "scale_result"), _SCALE),
     "_cudnn_rnn _cudnn_rnn_backward": {"weight": Ordinary(spread=0.03), "weight_buf": Ordinary(spread=0.03)},
 }
 
@@ -111,6 +115,15 @@ def _power(a: Arguments) -> Domains:
 
 @value_rules("_to_copy")
 def _cast(a: Arguments) -> Domains:
+    if a.dtype in FP8 and a.self.is_floating_point() and a.self.dtype not in FP8:
+        limits = torch.finfo(a.dtype)
+        # Ties that go down and up, among normal and subnormal numbers, and the top of the range.
+        ties = [base + steps * limits.eps * (base or limits.tiny) for base in (1, 0) for steps in (0.5, 1.5)]
+        return {"self": Ordinary(landmarks=(*ties, *(-tie for tie in ties), limits.max, -0.8 * limits.max))}
+    if a.dtype in WIDE_UNSIGNED and a.self.is_floating_point():
+        # A cast through the signed integer of that width loses the upper half of the range.
+        upper = min(0.75 * torch.iinfo(a.dtype).max, torch.finfo(a.self.dtype).max)
+        return {"self": Ordinary(centre=50, spread=10, landmarks=(0, upper))}
     if a.dtype is None or is_inexact(a.dtype):
         return {}
     if a.dtype == torch.bool:

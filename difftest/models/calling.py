@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from difftest.aten.dtypes import equal
 from difftest.backend.models import Arguments, CompiledModel
 from difftest.inputs.training import cotangent
 from difftest.oracle.judge.elements import same_bits
@@ -173,4 +174,4 @@ def make_calls(
 def _is_same(now: Tensor, then: Tensor) -> bool:
     if (now.shape, now.dtype) != (then.shape, then.dtype):
         return False
-    return torch.equal(now, then.to(now.device)) or same_bits(now, then)
+    return equal(now, then.to(now.device)) or same_bits(now, then)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import FP8, promoted
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import chunks
 from difftest.oracle.arithmetic import all_finite, ulp
@@ -31,7 +32,7 @@ def scale_of(tensor: Tensor) -> float:
     if not is_inexact(tensor.dtype) or not tensor.numel():
         return 0.0
     some = sample(tensor, tensor)[0]
-    return typical(_sizes(some.to(torch.promote_types(some.dtype, torch.float64))))
+    return typical(_sizes(some.to(promoted(some.dtype, torch.float64))))
 
 
 def _root_mean_square(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -82,13 +83,19 @@ def distance(
     if not is_inexact(dtype):
         is_same = torch.equal(got, wanted) or (other is not None and bool(((got == wanted) | (got == other)).all()))
         return 0.0 if is_same else None
-    limits, working = torch.finfo(dtype), torch.promote_types(dtype, torch.float32)
+    if dtype in FP8:  # one step of these is no small error
+        same = got.double() == wanted.to(dtype).double()
+        if other is not None:
+            same |= got.double() == other.double()
+        if not (anyway or (same | (got.isnan() & wanted.isnan())).all()):
+            return None
+    limits, working = torch.finfo(dtype), promoted(dtype, torch.float32)
     floor, scale, worst = FLOOR[max(16, limits.bits)], max(scale_of(wanted), least, limits.tiny), 0.0
     for index in chunks(got.shape, _CHUNK):
         new, old = got[index].to(working), wanted[index].to(working)
         error, sizes = (new - old).abs(), _sizes(old)
         if not all_finite(error):
-            same = (new == old) | (new.isnan() & old.isnan()) | (got[index] == wanted[index].to(got.dtype))
+            same = (new == old) | (new.isnan() & old.isnan()) | (new == wanted[index].to(got.dtype).to(working))
             error = error.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0.0)
         sizes = torch.maximum(old.abs().nan_to_num_(0.0, 0.0), sizes.mean(-1, keepdim=True).clamp_(min=scale))
         relative = float((error / sizes).max())
@@ -109,7 +116,7 @@ def relative_error(got: Tensor, wanted: Tensor) -> float:
     errors = sizes = 0.0
     got, wanted = torch.atleast_1d(got), torch.atleast_1d(wanted).to(got.device)
     for index in chunks(got.shape):
-        new, old = (each[index].to(torch.promote_types(each.dtype, torch.float64)) for each in (got, wanted))
+        new, old = (each[index].to(promoted(each.dtype, torch.float64)) for each in (got, wanted))
         counts = old.isfinite() & (old.real > _MASK)
         errors += float((new - old).abs().nan_to_num_(math.inf, math.inf)[counts].square().sum())
         sizes += float(old.abs()[counts].square().sum())

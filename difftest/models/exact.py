@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import bind, resolve, traits
-from difftest.aten.attention import in_any_dtype
+from difftest.aten.any_dtype import in_any_dtype
 from difftest.aten.interpret import Step, arguments, assign, tensors_in
 from difftest.aten.tables import Trait
 from difftest.inputs.asserts import checked_operands
@@ -16,6 +16,7 @@ from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copy_of
 from difftest.models.recording import Recording
 from difftest.oracle.arithmetic import widened
+from difftest.oracle.bounds import fp8
 from difftest.oracle.bounds.analysis import only_relabels
 from difftest.oracle.bounds.experts import grouped_product
 from difftest.oracle.reference.f64_arguments import as_recorded, widen
@@ -89,6 +90,8 @@ def exact(
         result = grouped_product(bind(op, *wide)) if op in _GROUPED else in_any_dtype(op)(*wide[0], **wide[1])
         if chosen is not None:
             result.copy_(chosen)
+        if declared and fp8.is_rounding_cast(op, declared):
+            result.copy_(fp8.nearest(result, declared))
         if op in traits.UNINITIALISED:
             result.zero_()
         if op in FILLS and declared and is_inexact(declared):

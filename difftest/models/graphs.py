@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from difftest.aten.dtypes import promoted
 from difftest.aten.tables import Trait
 from difftest.backend.models import Graph, Place
 from difftest.inputs import copies
@@ -72,7 +73,7 @@ def _jiggled(size: float) -> Callable[[Tensor], Tensor]:
     def change(tensor: Tensor) -> Tensor:
         random = torch.Generator().manual_seed(tensor.numel())
         signs = (2 * torch.randint(2, tensor.shape, generator=random, dtype=torch.int8) - 1).to(tensor.device)
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) * (1 + size * signs.double())
+        return tensor.to(promoted(tensor.dtype, torch.float64)) * (1 + size * signs.double())
 
     return change
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import equal, workable
 from difftest.backend.failures import poisons_device, summary
 from difftest.inputs.domains import is_inexact
 from difftest.models.closeness import Spread, distance, relative_error, scale_of
@@ -150,7 +150,7 @@ class Judgement:
         if isinstance(wide, str) or not is_inexact(wide[n].dtype):
             return False
         limit = _LEFT_OVER * max(map(scale_of, self._recording.inputs), default=0.0)
-        return all(bool(each.abs().max() <= limit) for each in (self._got[n], wide[n]))
+        return all(bool(each.to(workable(each.dtype)).abs().max() <= limit) for each in (self._got[n], wide[n]))
 
     def _from_f64(self, wide: list[Tensor], n: int, is_small: bool) -> float | None:
         got, eager, dtype = self._got[n], self._recording.outputs[n], self._got[n].dtype
@@ -167,8 +167,9 @@ class Judgement:
 
     def _if_gross(self, wide: list[Tensor] | str) -> Outcome:
         recording = self._recording
+        floats = (t.to(workable(t.dtype)) for t in recording.inputs if t.is_floating_point())
         # Many answers are right after a NaN, and in 16 bits eager alone is no reference.
-        can_tell = not any(t.isnan().any() or t.isposinf().any() for t in recording.inputs if t.is_floating_point())
+        can_tell = not any(t.isnan().any() or t.isposinf().any() for t in floats)
         can_tell &= not (isinstance(wide, str) and recording.is_narrow)
         for n in self._left if can_tell else ():
             got, eager = self._got[n], recording.outputs[n]
@@ -189,4 +190,4 @@ class Judgement:
 
 
 def _apart(got: Tensor, eager: Tensor) -> float | None:
-    return 0.0 if torch.equal(got, eager.to(got.device)) else distance(got, eager, got.dtype)
+    return 0.0 if equal(got, eager.to(got.device)) else distance(got, eager, got.dtype)

@@ -2,12 +2,14 @@
 
 import cmath
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import promoted, workable
 from difftest.inputs.domains import is_inexact
 
 
@@ -50,6 +52,7 @@ class Precision:
 
 def precision(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     """For a call whose narrowest floating dtype is `dtype`."""
+    dtype = workable(dtype)
     stored = torch.finfo(dtype)
     return replace(
         _working(arithmetic, dtype),
@@ -61,7 +64,7 @@ def precision(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
 
 def _working(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     stored = torch.finfo(dtype)
-    wide = torch.finfo(torch.promote_types(dtype, torch.float32))
+    wide = torch.finfo(promoted(dtype, torch.float32))
     # In f64 the reference rounds as much as the backend does.
     unit = wide.eps if wide.bits == 64 else wide.eps / 2
     if arithmetic is Arithmetic.SOUND:
@@ -80,15 +83,21 @@ def _working(arithmetic: Arithmetic, dtype: torch.dtype) -> Precision:
     return Precision(narrow.eps / 2, unit, sum_unit, limits.max, smallest, limits.tiny, (1.25, 2, 3), math.inf, True)
 
 
+def narrowest_of(dtypes: Iterable[torch.dtype | None]) -> torch.dtype | None:
+    """The floating dtype that sets a call's precision. Nothing computes in 8 bits, so those count as f32."""
+    floats = [workable(dtype) for dtype in dtypes if dtype and is_inexact(dtype)]
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The reference's dtype."""
-    return torch.promote_types(dtype, torch.float64) if is_inexact(dtype) else dtype
+    return promoted(dtype, torch.float64) if is_inexact(dtype) else dtype
 
 
 def compared_as(dtype: torch.dtype) -> torch.dtype:
     """A dtype with many more digits, in which to keep and compare a finished reference."""
-    if is_inexact(dtype) and torch.finfo(dtype).bits == 16:
-        return torch.promote_types(dtype, torch.float32)
+    if is_inexact(dtype) and torch.finfo(dtype).bits <= 16:
+        return promoted(dtype, torch.float32)
     return widened(dtype)
 
 
@@ -110,4 +119,4 @@ def ulp(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
 
 def all_finite(tensor: Tensor) -> bool:
     """Quicker than `isfinite().all()`, at the price of a rare False when the sum overflows."""
-    return not is_inexact(tensor.dtype) or cmath.isfinite(tensor.sum().item())
+    return not is_inexact(tensor.dtype) or cmath.isfinite(tensor.to(workable(tensor.dtype)).sum().item())

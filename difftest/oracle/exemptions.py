@@ -164,6 +164,17 @@ OVERFLOW = _exemption(
         "x = T([1], f16, values=[300]); y = aten.mul.Tensor(x, x); r = aten.div.Tensor(y, x)", right=[inf], wrong=[7]
     ),
 )
+FP8_OVERFLOW = _exemption(
+    "fp8-overflow",
+    "A number that rounds past the largest of `f8e4m3fn` or `f8e5m2`, or an infinity that is converted to them",
+    "The format has a saturating conversion and one that is not, and [both are in use](#8-bit-floats)",
+    "The largest number of that sign, or else NaN in `f8e4m3fn` and that sign's infinity in `f8e5m2`",
+    CounterTest(
+        "x = T([2], f32, values=[500, 448]); r = aten._to_copy.default(x, dtype=f8e4m3fn)",
+        right=[nan, 448],
+        wrong=[448, nan],
+    ),
+)
 CANCELLED_EXPONENTIAL = _exemption(
     "cancelled-exponential",
     "A logarithm, root, power, product or quotient of exponentials that overflow even in f64",
@@ -282,6 +293,19 @@ SPLIT_K = _exemption(
         "a = T([1, 129], f16, values=[1]); b = T([129, 1], f16, values=[64, -64, 0.01]); r = aten.mm.default(a, b)",
         right=[0.5],
         wrong=[700],
+        on_gpu=True,
+    ),
+)
+FP8_ACCUMULATOR = _exemption(
+    "fp8-accumulator",
+    "On a GPU, `_scaled_mm`",
+    "Tensor cores add up products of 8-bit floats with about 14 bits",
+    "The result within [that rounding](#on-a-gpu)",
+    CounterTest(
+        "a = T([1, 16], f8e4m3fn, values=[64, 0.0625]); b = T([16, 16], f8e4m3fn, stride=(1, 16), values=[1]); "
+        "s = T([], f32, values=[1]); r = aten._scaled_mm.default(a, b, s, s, None, None, f32)",
+        right=[512],
+        wrong=[520],
         on_gpu=True,
     ),
 )

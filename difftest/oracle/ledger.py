@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from difftest.aten.dtypes import workable
 from difftest.oracle.arithmetic import all_finite
 from difftest.oracle.exemptions import NAN_OR_INFINITY, OVERFLOW, Exemption
 from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_nan, not_finite, taken
@@ -25,8 +26,6 @@ NOT_FINITE = 1.0
 # The bit that stands for each.
 ESCAPES = {math.inf: 1, -math.inf: 2, math.nan: 4}
 ANY_ESCAPE = 7
-# The integers that hold the bits of an element, by its size.
-BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Ledger:
@@ -226,8 +225,9 @@ def shifted(value: Tensor, bound: Tensor, sign: int) -> Tensor:
         return value | (bound > 0) if sign > 0 else value & (bound == 0)
     if not (value.is_floating_point() or value.is_complex()):
         limits = torch.iinfo(value.dtype)
-        moved = value + sign * bound.ceil().clamp(max=limits.max // 2).to(value.dtype)
-        return moved.masked_fill(bound == OPEN, limits.max if sign > 0 else limits.min)
+        end = value.new_tensor(limits.max if sign > 0 else limits.min)
+        wide, steps, end = (t.to(workable(value.dtype)) for t in (value, bound.ceil().clamp(max=limits.max // 2), end))
+        return torch.where(bound == OPEN, end, wide + sign * steps).to(value.dtype)
     moved = torch.add(value, bound, alpha=sign)
     if all_finite(moved):
         return moved

@@ -8,6 +8,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import workable
+
 Places = tuple[Tensor, ...] | EllipsisType
 
 _WORTH_SEARCHING = 2**13
@@ -39,7 +41,7 @@ is_greater = _test(torch.gt, numpy.greater)
 
 def any_of(tensor: Tensor) -> bool:
     """The same as `tensor.any()`."""
-    if not tensor.numel() or tensor.is_complex():
+    if not tensor.numel() or tensor.is_complex() or workable(tensor.dtype) != tensor.dtype:
         return bool(tensor.any())
     if tensor.dtype in (torch.bool, torch.uint8):
         return bool(tensor.view(torch.uint8).amax())

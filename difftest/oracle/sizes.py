@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import take
+
 SAMPLE = 2**12
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -21,7 +23,7 @@ def sample(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     if first.numel() <= SAMPLE:
         return first.flatten(), second.flatten()
     places = _places(first.numel()).to(first.device)
-    return first.take(places), second.take(places)
+    return take(first, places), take(second, places)
 
 
 def typical(size: Tensor) -> float:

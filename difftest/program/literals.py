@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-from difftest.program.model import DTYPES, Ref, Stored, Symbol, TensorSpec
+from difftest.program.model import DTYPES, INT_RANGES, Ref, Stored, Symbol, TensorSpec
 
 MAX_LINE = 1_000_000  # characters; the dataset's longest row has about 5,000
 MAX_NAME = 256
@@ -44,12 +44,14 @@ CONSTANTS: dict[str, Any] = {
     "False": False,
     "inf": math.inf,
     "nan": math.nan,
-    **{name: Symbol(name) for name in DTYPES},
+    # Earlier formats may use a later dtype's name for a tensor, so such a name is read as a `Ref` first.
+    **{name: Symbol(name) for name, dtype in DTYPES.items() if dtype.since == 1},
     **{f"torch.{dtype.torch_name}": Symbol(name) for name, dtype in DTYPES.items()},
     **{f"torch.{alias}": Symbol(name) for alias, name in _DTYPE_ALIASES.items()},
     **{f"torch.{name}": Symbol(f"torch.{name}") for name in _LAYOUTS + _MEMORY_FORMATS},
 }
-_INT_RANGES = {"b8": (0, 1), "u8": (0, 255)} | {f"i{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)}
+# It has no infinity, and releases of torch differ in what they make of a number that rounds to more than 448.
+_LARGEST_E4M3 = 464
 
 # The closing quote is optional: otherwise the search would scan to the end again from each later quote.
 STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
@@ -242,7 +244,7 @@ def _compound(token: str) -> Any:
         return tuple(map(int, token[1:-1].split(",")))
     if (tensor := _PLAIN_TENSOR.fullmatch(token)) and tensor[2] in DTYPES:
         stride = tensor[3] and _compound(f"[{tensor[3]}]")
-        return _tensor((_compound(tensor[1]), CONSTANTS[tensor[2]], stride), {})
+        return _tensor((_compound(tensor[1]), Symbol(tensor[2]), stride), {})
     return Reader(token, _PLAIN_TOKEN).value()
 
 
@@ -284,7 +286,7 @@ def _tensor(args: tuple[Any, ...], fields: dict[str, Any]) -> TensorSpec:
     if len(shape) > MAX_RANK:
         raise ParseError(f"a tensor has {len(shape)} dimensions; the limit is {MAX_RANK}")
     dtype = fields["dtype"]
-    if not isinstance(dtype, Symbol) or dtype.name not in DTYPES:
+    if not isinstance(dtype, Ref | Symbol) or dtype.name not in DTYPES:
         raise unknown_dtype(dtype.name if isinstance(dtype, Ref | Symbol) else None)
     stride = None if fields.get("stride") is None else _sizes("stride", fields["stride"])
     if stride is not None and len(stride) != len(shape):
@@ -332,10 +334,10 @@ def _check_values(spec: TensorSpec, values: Any) -> None:
     for value in values:
         if isinstance(value, complex):
             fits = DTYPES[spec.dtype].kind == "complex"
-        elif spec.dtype in _INT_RANGES:
-            low, high = _INT_RANGES[spec.dtype]
+        elif spec.dtype in INT_RANGES:
+            low, high = INT_RANGES[spec.dtype]
             fits = low <= value <= high and value == int(value)
         else:
-            fits = True
+            fits = not (spec.dtype == "f8e4m3fn" and abs(value) > _LARGEST_E4M3)
         if not fits:
             raise ParseError(f"the value {value!r} does not fit the dtype {spec.dtype}")

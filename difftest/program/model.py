@@ -10,6 +10,8 @@ class DType(NamedTuple):
     torch_name: str
     size: int
     kind: Literal["float", "complex", "int", "bool"]
+    since: int = 1
+    """The first format of `.prog` files that has it."""
 
 
 DTYPES = {
@@ -17,6 +19,8 @@ DTYPES = {
     "bf16": DType("bfloat16", 2, "float"),
     "f32": DType("float32", 4, "float"),
     "f64": DType("float64", 8, "float"),
+    "f8e4m3fn": DType("float8_e4m3fn", 1, "float", since=3),
+    "f8e5m2": DType("float8_e5m2", 1, "float", since=3),
     "c32": DType("complex32", 4, "complex"),
     "c64": DType("complex64", 8, "complex"),
     "c128": DType("complex128", 16, "complex"),
@@ -25,8 +29,17 @@ DTYPES = {
     "i32": DType("int32", 4, "int"),
     "i64": DType("int64", 8, "int"),
     "u8": DType("uint8", 1, "int"),
+    "u16": DType("uint16", 2, "int", since=3),
+    "u32": DType("uint32", 4, "int", since=3),
+    "u64": DType("uint64", 8, "int", since=3),
     "b8": DType("bool", 1, "bool"),
 }
+INT_RANGES = (
+    {"b8": (0, 1)}
+    | {f"u{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)}
+    | {f"i{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)}
+)
+"""The least and the largest value of each dtype that holds whole numbers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +187,12 @@ class Program:
     def gradients(self) -> tuple[int, ...]:
         """The positions of the inputs whose gradients are results."""
         return tuple(n for n, (_, spec) in enumerate(self.inputs) if spec.grad and self.mode == "train")
+
+    @property
+    def dtypes(self) -> set[str]:
+        """Those of its inputs, and those among its calls' arguments."""
+        symbols = {leaf.name for call in self.calls for leaf in call.leaves if isinstance(leaf, Symbol)}
+        return {spec.dtype for _, spec in self.inputs} | (symbols & DTYPES.keys())
 
     def at(self, call: int) -> "Program":
         """The program as that call alone, counted from 0."""

@@ -16,10 +16,22 @@ from difftest.program.literals import (
     quote,
     unknown_dtype,
 )
-from difftest.program.model import MODES, Call, Changes, Mode, Program, Ref, Scalar, TensorSpec, map_leaves
+from difftest.program.model import (
+    DTYPES,
+    MODES,
+    Call,
+    Changes,
+    Mode,
+    Program,
+    Ref,
+    Scalar,
+    Symbol,
+    TensorSpec,
+    map_leaves,
+)
 from difftest.program.operators import operator_name
 
-FORMAT_VERSIONS = ("1", "2")
+FORMAT_VERSIONS = ("1", "2", "3")
 
 _HEADER = re.compile(r"(program|format)\s*:(.*)", re.IGNORECASE)
 _STRING_OR_COMMENT = re.compile(rf"({STRING})|#.*")
@@ -48,6 +60,8 @@ def parse_row(op: str, args: str, kwargs: str = "") -> Program:
             inputs.append((f"x{len(inputs)}", leaf))
             return Ref(inputs[-1][0])
         if kind is Ref:
+            if leaf.name in DTYPES:
+                return Symbol(leaf.name)
             is_dtype = _LIKE_A_DTYPE.fullmatch(leaf.name)
             raise unknown_dtype(leaf.name) if is_dtype else ParseError(f"unknown name {quote(leaf.name)}")
         if kind is dict:
@@ -108,7 +122,7 @@ def parse_programs(text: str) -> Iterator[tuple[int, Program | ParseError]]:
         elif position:
             yield line, ParseError("'Format:' must be the first line", line)
         elif header[2].strip() not in FORMAT_VERSIONS:
-            cause = f"unknown format {quote(header[2].strip())}: this difftest reads {' and '.join(FORMAT_VERSIONS)}"
+            cause = f"unknown format {quote(header[2].strip())}: this difftest reads 1 to {FORMAT_VERSIONS[-1]}"
             yield line, ParseError(cause, line)
             return
     if start:
@@ -174,6 +188,7 @@ class _Builder:
         self.mode: Mode | None = None
         self._current: dict[str, str] = {}
         self._taken: set[str] = set()
+        self._symbols: set[str] = set()
 
     def add(self, reader: Reader) -> None:
         label = reader.peek().lower() if reader.peek(1) == ":" else None
@@ -184,7 +199,7 @@ class _Builder:
         elif self.outputs is not None:
             raise ParseError("a statement follows 'return': start the next program with a 'Program: NAME' line")
         elif reader.accept("return"):
-            self.outputs = tuple(self._resolve(Ref(name)).name for name in _names(reader)[0])
+            self.outputs = tuple(self._bound(name) for name in _names(reader)[0])
             if number := next((name for name in self.outputs if name in self.numbers), None):
                 raise ParseError(f"{quote(number)} is a number that the program is given, and cannot be returned")
         else:
@@ -270,7 +285,7 @@ class _Builder:
         self.calls.append(Call(op, args, keywords, bound if unpack else next(iter(bound), None)))
 
     def _bind(self, name: str) -> str:
-        if name in CONSTANTS or name in ("T", "aten", "torch") or keyword.iskeyword(name):
+        if name in CONSTANTS or name in ("T", "aten", "torch", *self._symbols) or keyword.iskeyword(name):
             raise ParseError(f"{quote(name)} is reserved and cannot name a tensor")
         unique = name
         while unique in self._taken:
@@ -284,11 +299,19 @@ class _Builder:
             return Ref(self._declare(f"_input{len(self.inputs)}", leaf))
         if isinstance(leaf, dict):
             raise ParseError("an argument cannot be a dict")
-        if not isinstance(leaf, Ref):
-            return leaf
-        if leaf.name not in self._current:
-            raise ParseError(f"unknown name {quote(leaf.name)}")
-        return Ref(self._current[leaf.name])
+        if isinstance(leaf, Ref):
+            is_dtype = leaf.name in DTYPES and leaf.name not in self._current
+            leaf = Symbol(leaf.name) if is_dtype else Ref(self._bound(leaf.name))
+        if isinstance(leaf, Symbol):
+            if leaf.name in self._current:
+                raise ParseError(f"{quote(leaf.name)} names both a dtype and a value: rename the value")
+            self._symbols.add(leaf.name)
+        return leaf
+
+    def _bound(self, name: str) -> str:
+        if name not in self._current:
+            raise ParseError(f"unknown name {quote(name)}")
+        return self._current[name]
 
 
 def _check_sharing(specs: Mapping[str, TensorSpec]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from difftest.program.model import Call, Changes, Program, Ref, Symbol, TensorSpec
+from difftest.program.model import DTYPES, Call, Changes, Program, Ref, Symbol, TensorSpec
 
 
 def format_value(value: Any, show: Callable[[str], str] = str) -> str:
@@ -65,11 +65,13 @@ def format_changes(changes: Changes, show: Callable[[str], str] = str) -> str:
 
 def format_line(programs: Iterable[Program]) -> str:
     """The first line of a file of these programs: the earliest format that can hold them."""
-    is_first = all(
-        not (p.numbers or p.later or p.mode != "eval" or any(s.grad or s.constant or s.shares for _, s in p.inputs))
-        for p in programs
-    )
-    return f"Format: {1 if is_first else 2}\n"
+    return f"Format: {max(map(_earliest_format, programs), default=1)}\n"
+
+
+def _earliest_format(program: Program) -> int:
+    has_roles = any(spec.grad or spec.constant or spec.shares for _, spec in program.inputs)
+    called = 2 if program.numbers or program.later or program.mode != "eval" or has_roles else 1
+    return max([called, *(DTYPES[dtype].since for dtype in program.dtypes)])
 
 
 def format_program(program: Program) -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from difftest.program import ParseError, Program, format_program
+from difftest.program.printing import format_line
 from difftest.sources.cases import Case
 from difftest.sources.entries import Chain, Entry, Unreadable
 
@@ -25,8 +26,8 @@ def format_rows(cases: Iterable[Case], notes: Iterable[str] = ()) -> str:
     return text.getvalue()
 
 
-def format_chains(cases: Iterable[Case]) -> str:
-    parts = [f"Format: 1\n{STAMP}\n"]
+def format_chains(cases: Sequence[Case]) -> str:
+    parts = [f"{format_line(case.program for case in cases)}{STAMP}\n"]
     for case in cases:
         header, body = format_program(case.program).split("\n", 1)
         parts.append(f"{header}\n# calls: {json.dumps(case.models)}\n{body}")

@@ -30,7 +30,7 @@ def obstacle(tensor: Tensor) -> str | None:
 
 
 def is_generator_state(op: OpOverload, value: Any) -> bool:
-    """Flash attention hands it to its backward in u64, which programs lack. Without dropout nothing reads it."""
+    """Flash attention hands it to its backward in u64, and a row has it in i64. Without dropout nothing reads it."""
     return op in attention.ON_CUDA and isinstance(value, Tensor) and value.dtype == torch.uint64
 
 

@@ -21,6 +21,11 @@ _DTYPES = {
     "i16": ["integers", "i16"],
     "i32": ["integers", "i32"],
     "i64": ["integers"],
+    "u16": ["integers", "u16"],
+    "u32": ["integers", "u32"],
+    "u64": ["integers", "u64"],
+    "f8e4m3fn": ["8-bit floats"],
+    "f8e5m2": ["8-bit floats"],
 }
 _NAN, _INFINITY, _HUGE, _SUBNORMAL = "a NaN", "an infinity", "a huge value", "a subnormal"
 THEME_TRAITS = {"NaN": [_NAN], "infinities": [_INFINITY], "huge values": [_HUGE], "edge values": [_SUBNORMAL]}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import FP8
 from difftest.aten.source import literal
 from difftest.inputs.tensors import storage_of
 from difftest.program import TensorSpec
@@ -39,9 +40,9 @@ class Writer:
         name = str(dtype).removeprefix("torch.")
         if self._is_torch:
             return f"dtype=torch.{name}" + (f", device={self._device!r}" if self._device != "cpu" else "")
-        if name == "bfloat16":
+        if dtype in (torch.bfloat16, *FP8):
             self.imports.append("import ml_dtypes")
-            return "dtype=ml_dtypes.bfloat16"
+            return f"dtype=ml_dtypes.{name}"
         return f"dtype=np.{ {'bool': 'bool_', 'complex32': 'complex64'}.get(name, name) }"
 
     def tensors(self, specs: Mapping[str, TensorSpec], tensors: Sequence[Tensor]) -> list[str]:

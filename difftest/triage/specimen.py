@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from difftest.aten import TORCH_DTYPES
+from difftest.aten.dtypes import FP8
 from difftest.aten.shapes import Shapes
 from difftest.inputs import Draw, draw, draws
 from difftest.inputs.drawing import constants_of, constrained, saved
@@ -93,7 +94,7 @@ def called_after(earlier: Sequence[Program], last: Program) -> Program:
 
 def numbers(tensor: Tensor) -> list[Any]:
     """The elements in row-major order, each with the fewest digits that give back its bits."""
-    if tensor.is_complex() or not tensor.is_floating_point():
+    if not tensor.is_floating_point() or tensor.dtype in FP8:  # 450 would give back 448, and mislead
         return list((tensor.to(torch.complex128) if tensor.is_complex() else tensor).flatten().tolist())
     exact = tensor.flatten()
     best = exact.double()

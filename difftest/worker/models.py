@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import equal
 from difftest.backend.models import Arguments, Audits, CompiledModel, CompilesModels, Model
 from difftest.backend.protocol import Backend, Declined
 from difftest.inputs import Draw
@@ -76,7 +77,7 @@ def _restore(compiled: CompiledModel, calls: Sequence[Arguments], start: Start) 
             continue
         if (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
             raise Declined(f"{item.label} has another shape or dtype than eager was given")
-        if not torch.equal(old.to(tensor.device), tensor):
+        if not equal(old.to(tensor.device), tensor):
             fill(tensor.detach(), old)
 
 

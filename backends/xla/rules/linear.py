@@ -26,6 +26,20 @@ def addmm(site: Site, bias: Array, a: Array, b: Array, beta: Scalar, alpha: Scal
     return product + (site.operand(bias) if beta == 1 else site.unrounded(beta) * site.operand(bias))
 
 
+@lowers("_scaled_mm")
+def scaled_mm(
+    site: Site, a: Array, b: Array, scale_a: Array, scale_b: Array, bias: Array | None, scale: Array | None, *_: object
+) -> Array:
+    if scale_a.ndim == 2 and scale_a.shape[1] > 1:
+        raise Inexpressible("scales by block")
+    result = lax.dot(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32) * scale_a * scale_b
+    if bias is not None:
+        result += wide(bias)
+    if scale is None or site.results[0].dtype.itemsize > 1:
+        return result
+    return result / scale if site.on_cpu else result * scale  # as eager's kernels do
+
+
 @lowers("_grouped_mm")
 def grouped_mm(site: Site, a: Array, b: Array, ends: Array | None, bias: Array | None, *_: object) -> Array:
     """Each group's product is taken whole and then selected from, so that a NaN stays in its group."""

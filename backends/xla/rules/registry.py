@@ -31,8 +31,12 @@ DERIVATIVES: dict[OpOverload, Callable[..., Any]] = {}
 """What JAX differentiates in an operator's place. Each takes a rule's arguments, and its value is never used."""
 
 _SHARED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
-JAX_DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, name): jnp.dtype(name) for name in _SHARED.split()}
+_FP8 = ("float8_e4m3fn", "float8_e5m2")
+JAX_DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, name): jnp.dtype(name) for name in (*_SHARED.split(), *_FP8)}
 JAX_DTYPES[torch.complex32] = jnp.dtype("complex64")
+BEYOND_NUMPY = tuple(map(jnp.dtype, ("bfloat16", *_FP8)))
+"""The dtypes that NumPy itself lacks."""
+_NARROW = (jnp.float16, *BEYOND_NUMPY)
 
 
 class Inexpressible(Exception):
@@ -137,7 +141,7 @@ def is_inexact(dtype: Any) -> bool:
 
 
 def opmath(dtype: Any) -> np.dtype:
-    return jnp.dtype("float32") if dtype in (jnp.float16, jnp.bfloat16) else jnp.dtype(dtype)
+    return jnp.dtype("float32") if dtype in _NARROW else jnp.dtype(dtype)
 
 
 def wide(x: Array) -> Array:
@@ -156,7 +160,7 @@ def cast(value: Operand | np.ndarray, dtype: Any) -> Array:
             # ATen goes through these two types, so that negative floats wrap and doubles round twice.
             if dtype == jnp.uint8 and is_float(x.dtype):
                 x = x.astype(jnp.int64)
-            elif dtype in (jnp.float16, jnp.bfloat16):
+            elif dtype in _NARROW:
                 x = x.astype(jnp.float32)
             x = x.astype(dtype)
     return x if isinstance(x, Array) else jnp.asarray(x)

@@ -8,14 +8,13 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
 from difftest.backend import Declined
 
-from ..rules.registry import is_float
+from ..rules.registry import BEYOND_NUMPY, is_float
 from .steps import Block, Step, Value, Variable, block_of
 
 _LONGEST_LIST = 256
@@ -76,7 +75,7 @@ def literal(value: Any) -> str:
     if isinstance(value, enum.Enum):
         return f"lax.{type(value).__name__}.{value.name}"
     if isinstance(value, np.dtype):
-        return "jnp.bfloat16" if value == jnp.bfloat16 else f"np.{value.type.__name__}"
+        return f"jnp.{value.name}" if value in BEYOND_NUMPY else f"np.{value.type.__name__}"
     if isinstance(value, np.generic | np.ndarray):
         return literal(value.tolist())
     if isinstance(value, list):
@@ -99,8 +98,8 @@ def _tuple(texts: Iterable[str]) -> str:
 
 
 def _scalar(x: np.ndarray) -> str:
-    if x.dtype == jnp.bfloat16:
-        return f"np.array({literal(x)}, jnp.bfloat16)"
+    if x.dtype in BEYOND_NUMPY:
+        return f"np.array({literal(x)}, {literal(x.dtype)})"
     is_short = is_float(x.dtype) and np.array(float(str(x[()])), x.dtype) == x
     return f"{literal(x.dtype)}({str(x[()]) if is_short else literal(x)})"
 

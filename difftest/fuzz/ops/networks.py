@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from difftest.fuzz.builder import Builder, DeadEnd, Value
+from difftest.fuzz.choices import FP8
 from difftest.fuzz.ops.catalogue import makes, takes
+from difftest.program import Symbol, TensorSpec
 
 aten = torch.ops.aten
 
@@ -31,6 +33,23 @@ def _gradient(b: Builder, forward: Any, *args: Any) -> tuple[Value, Any]:
 
 def _saved(b: Builder, like: torch.Tensor, dtype: str) -> Value:
     return b.index(like.shape, dtype, distinct=True)
+
+
+@makes("matmul", "_scaled_mm", 1)
+def _scaled_matmul(b: Builder, op: str) -> list[Value]:
+    """In the sizes, layouts and dtypes that CUDA takes too."""
+    random = b.random
+    x = b.focus or b.new((random.size(1), random.pick(16, 32, 48, 144)), random.choice(FP8), plain=1)
+    if x.dtype not in FP8 or x.rank != 2 or x.shape[1] % 16 or not (x.tensor.numel() and x.tensor.is_contiguous()):
+        raise DeadEnd
+    (rows, terms), columns = x.shape, random.pick(16, 32, 80)
+    other = b.declare(TensorSpec((terms, columns), random.pick(FP8[0], FP8[x.dtype == FP8[0]]), (1, terms)))
+    by_row = random.chance(0.3)
+    dtype = "bf16" if by_row else random.pick("f32", "bf16", "f16", FP8[0])
+    scales = [b.index(shape, "f32", distinct=True) for shape in ([(rows, 1), (1, columns)] if by_row else [(), ()])]
+    has_bias = dtype != "f32" and random.flag()
+    bias = b.new([columns], "f16" if dtype == "f16" else "bf16", plain=1) if has_bias else None
+    return b.call(op, x, other, *scales, bias, None, Symbol(dtype), random.flag())
 
 
 @makes("matmul", "addmv", 2)

@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from difftest.aten import bind, functional, traits
-from difftest.aten.attention import in_any_dtype
+from difftest.aten.any_dtype import in_any_dtype
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
@@ -28,6 +28,7 @@ from difftest.oracle.bounds import (  # noqa: F401
     elementwise,
     escapes,
     experts,
+    fp8,
     interpolation,
     opaque,
     overwrites,

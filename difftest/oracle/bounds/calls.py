@@ -23,8 +23,7 @@ from difftest.oracle.scans import is_equal, is_finite
 # The reference takes the values of these from their formulas, for these reasons.
 _FROM_FORMULA = Table(
     {
-        "_grouped_mm": "It has no f64 kernel.",
-        attention.ON_CUDA.keys: "They have no f64 kernels.",
+        f"_grouped_mm _scaled_mm.default {attention.ON_CUDA.keys}": "They have no f64 kernels.",
         "_cdist_forward": "Its kernel may use a matmul, which cancels even in f64, and loses a NaN if p is infinite.",
         "_pdist_forward": "Its kernel loses a NaN if p is infinite.",
         "ldexp": "Its kernel wraps an exponent that is past 32 bits.",

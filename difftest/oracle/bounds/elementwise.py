@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import functional, traits
+from difftest.aten.dtypes import promoted
 from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.arithmetic import all_finite
@@ -361,7 +362,7 @@ def _is_computed(operation: Operation, operand: Tensor) -> bool:
 
 def _nearly_equal(operation: Operation) -> Tensor:
     slack, a = sum(operation.bounds.values()), operation.arguments
-    gap: Tensor = a.self.to(torch.promote_types(a.self.dtype, torch.float64)) - a.other * 1.0
+    gap: Tensor = a.self.to(promoted(a.self.dtype, torch.float64)) - a.other * 1.0
     return ((gap.abs() <= slack) & (slack > 0)).double()
 
 

@@ -27,6 +27,8 @@ _PARTS = 4.0
 _ERROR_GAIN, _VALUE_GAIN = 32.0, 256.0
 # An FFT's spectrum of an image of 256 by 256 is at most this many times its largest value.
 _SPECTRUM_GAIN = 2.0**16
+# Hopper's tensor cores cut each product of 8-bit floats off at this part of the largest, or of the sum so far.
+FP8_SUM_UNIT = 2.0**-13
 _F16, _F32 = torch.finfo(torch.float16), torch.finfo(torch.float32)
 
 
@@ -53,6 +55,8 @@ def operand_error(op: OpOverload, a: Arguments, precision: Precision) -> float:
     if op in _MATMULS:
         right = [value for value in vars(a).values() if isinstance(value, Tensor)][-1]
         return precision.stored_unit * _may_split(right.shape[-min(right.dim(), 2)], precision)
+    if op is torch.ops.aten._scaled_mm.default:
+        return FP8_SUM_UNIT * math.sqrt(a.self.shape[1])
     if op not in _CONVOLUTIONS:
         return 0.0
     tiled = _tile_error(a.weight.shape[1], precision) / 2 * _may_transform(a, precision)

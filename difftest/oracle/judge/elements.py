@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from difftest.aten.dtypes import BITS, FP8, promoted, workable
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import CHUNK, Index, chunks
 from difftest.oracle.arithmetic import all_finite, compared_as, ulp
 from difftest.oracle.expected import Expected
-from difftest.oracle.ledger import BITS, OPEN, escapes_of
+from difftest.oracle.ledger import OPEN, escapes_of
 from difftest.oracle.rules.answers import Answers
 from difftest.oracle.scans import any_of, is_equal, is_finite, is_greater, is_inf, is_nan, not_finite
 
@@ -45,6 +46,7 @@ def block_of(index: Index, got: Tensor, expected: Expected) -> Block:
     """`got` is that part of the tensor."""
     wanted, dtype = expected.value[index].to(got.device), expected.dtype
     bound = None if expected.bound is None else expected.bound[index].to(got.device)
+    got = got.to(workable(got.dtype)) if got.is_floating_point() else got
     if not isinstance(expected, Answers):
         return judged(index, got, wanted, bound, dtype)
     escaped = None
@@ -72,13 +74,13 @@ def judged(index: Index, got: Tensor, wanted: Tensor, bound: Tensor | None, dtyp
         error = torch.where(got == wanted, 0.0, (got.double() - wanted.double()).abs().clamp(min=1))
         error = error if bound is None else error.masked_fill(bound == OPEN, 0.0)
         return Block(index, got, wanted, error, torch.zeros_like(error) if bound is None else bound, 1.0)
-    wide = torch.promote_types(compared_as(dtype), wanted.dtype)
+    wide = promoted(compared_as(dtype), wanted.dtype)
     got, wanted = got.to(wide), wanted.to(wide)
     size, error = wanted.abs(), got - wanted
     error = error.abs() if error.is_complex() else error.abs_()
     spacing = ulp(size, dtype)
     # The bound covers the computation and the final rounding. One more ULP covers a rounding that is not to nearest.
-    bound = None if bound is None else bound.to(torch.promote_types(bound.dtype, size.dtype))
+    bound = None if bound is None else bound.to(promoted(bound.dtype, size.dtype))
     allowance = torch.zeros_like(size) if bound is None else bound.to(size.dtype) + spacing
     if bound is not None and bound.numel() and not bound.amin() > 0:
         allowance = torch.where(is_equal(bound, 0), 0.0, allowance)
@@ -103,6 +105,8 @@ def _is_excused(got: Tensor, wanted: Tensor, allowance: Tensor, dtype: torch.dty
     same = is_equal(got, wanted) | (is_nan(got) & is_nan(wanted))
     loose = ~is_finite(wanted) & ~is_finite(got) & (~is_equal(allowance, 0) | dtype.is_complex)
     overflows = is_inf(got) & is_finite(wanted)
+    if dtype in FP8:  # the reference's escapes say where these may overflow
+        return same | loose
     if any_of(overflows):
         size, largest = wanted.abs(), torch.finfo(dtype).max
         overflows &= size + allowance >= largest

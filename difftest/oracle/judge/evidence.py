@@ -115,8 +115,8 @@ def _compared(subject: Subject, got: Tensor, expected: Expected) -> Evidence | N
     at = slice(None) if places is None else places
     wanted = block.wanted[at]
     if expected.dtype.is_floating_point:
-        narrow = wanted.to(expected.dtype)
-        wanted = torch.where(narrow.isinf(), narrow.to(wanted.dtype), wanted)
+        narrow = wanted.to(expected.dtype).to(wanted.dtype)
+        wanted = torch.where(narrow.isinf(), narrow, wanted)
     each = [_rounded_up(allowance) for allowance in block.allowance[at].tolist()]
     if not (block.error[at] > torch.tensor(each, dtype=torch.float64)).any():
         each = block.allowance[at].tolist()

@@ -97,7 +97,7 @@ def _constrained(expected: Expected, reference: Reference) -> tuple[float, bool]
         return 1.0, True
     some, limits = sample(value, bound)
     held, is_checked = _held(some, limits, expected.dtype, reference)
-    if is_checked and value.numel() > SAMPLE and 64 * int(some.count_nonzero()) < SAMPLE and value.any():
+    if is_checked and value.numel() > SAMPLE and 64 * int((some != 0).sum()) < SAMPLE and value.any():
         # The sample has too few of the elements that matter.
         places = value != 0
         is_checked = _held(*sample(value[places], bound.expand(value.shape)[places]), expected.dtype, reference)[1]

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from difftest.aten import resolve
+from difftest.aten.dtypes import FP8
 from difftest.inputs.tensors import copies, storage_of
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.expected import Distribution, Observation, Positions, Reference
@@ -92,7 +93,7 @@ def _is_right_once_flushed(seen: Observation, reference: Reference) -> bool:
     if not any(torch.Tag.dynamic_output_shape in resolve(call.op).tags for call in reference.program.calls):
         return False
     inputs = copies(reference.inputs)
-    for values in (storage_of(tensor) for tensor in inputs if tensor.is_floating_point()):
+    for values in (storage_of(tensor) for tensor in inputs if tensor.is_floating_point() and tensor.dtype not in FP8):
         values.masked_fill_(values.abs() < torch.finfo(values.dtype).tiny, 0)
     flushed = again(replace(reference, inputs=inputs), reference.outputs[0].value.device, Arithmetic.FLUSHING)
     return not any(structure.form_problems(seen, flushed)) and all(

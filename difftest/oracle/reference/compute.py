@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from difftest.aten import execute, traits, written
+from difftest.aten.dtypes import promoted
 from difftest.aten.foreach import unrolled
 from difftest.aten.shapes import Shapes, shapes_of
 from difftest.inputs.domains import is_inexact
@@ -153,11 +154,7 @@ def _drift(part: Expected, arithmetic: Arithmetic, terms: float, share: float) -
 
 def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int, length: int) -> Expected:
     if dim is None:
-        value = (
-            part.value.to(torch.promote_types(part.value.dtype, torch.float64))
-            if part.bound is not None
-            else part.value
-        )
+        value = part.value.to(promoted(part.value.dtype, torch.float64)) if part.bound is not None else part.value
         # The slices' errors are independent, so their bounds add in quadrature.
         bound = None if part.bound is None else part.bound.double()
         if whole is None:
@@ -176,7 +173,7 @@ def _joined(whole: Expected | None, part: Expected, dim: int | None, start: int,
         if (piece := getattr(part, name, None)) is not None:
             joined = piece.new_zeros(whole.value.shape) if getattr(whole, name) is None else getattr(whole, name)
             # A slice with huge values is kept in a wider dtype than the others.
-            joined = joined.to(torch.promote_types(joined.dtype, piece.dtype))
+            joined = joined.to(promoted(joined.dtype, piece.dtype))
             joined.narrow(dim, start, piece.shape[dim]).copy_(piece)
             setattr(whole, name, joined)
     return whole

@@ -10,6 +10,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from torch.utils._pytree import tree_map
 
 from difftest.aten import bind
+from difftest.aten.dtypes import FP8, promoted
 from difftest.aten.interpret import tensors_in
 from difftest.aten.tables import Table, Trait
 from difftest.inputs.domains import is_inexact
@@ -45,9 +46,10 @@ def widen(
     op: OpOverload, call: Call, dtype_of: DTypeOf, result: torch.dtype | None, others: bool = True
 ) -> tuple[Call, list[Tensor]]:
     """The arguments for the reference and, if wanted, other results that are as right as theirs."""
+    pinned = pin(bind(op, *call), dtype_of) if (pin := _pinned.get(op)) else {}
     call = tree_map(lambda value: widened(value) if isinstance(value, torch.dtype) else value, call)
     arguments = bind(op, *call)
-    if (pin := _pinned.get(op)) and (pinned := pin(arguments, dtype_of)):
+    if pinned:
         call = list((arguments | pinned).values()), {}
     if not others and op not in _COMPARISONS:
         return call, []
@@ -107,7 +109,13 @@ def _no_widening(a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
 def _default_eps(a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
     if a["eps"] is not None:
         return {}
-    return {"eps": torch.finfo(torch.promote_types(dtype_of(a["input"]), torch.float32)).eps}
+    return {"eps": torch.finfo(promoted(dtype_of(a["input"]), torch.float32)).eps}
+
+
+@_pinned("_scaled_mm.default")
+def _unused_scale(a: dict[str, Any], dtype_of: DTypeOf) -> dict[str, Any]:
+    """Only a result of 8 bits is scaled."""
+    return {} if (a["out_dtype"] or dtype_of(a["self"])) in FP8 else {"scale_result": None}
 
 
 @_pinned("nan_to_num")
@@ -142,7 +150,7 @@ def _rounded(op: OpOverload, call: Call, dtype_of: DTypeOf, common: torch.dtype)
         elif type(value) in (int, float):
             number = torch.tensor(float(value)).to(common).item()
             if op in _TAKES_A_FACTOR and not abs(number - value) <= torch.finfo(common).eps * abs(value):
-                number = torch.tensor(float(value)).to(torch.promote_types(common, torch.float32)).item()
+                number = torch.tensor(float(value)).to(promoted(common, torch.float32)).item()
             if number != value and value == value:
                 changed, value = True, number
         return value
@@ -152,4 +160,4 @@ def _rounded(op: OpOverload, call: Call, dtype_of: DTypeOf, common: torch.dtype)
 
 
 def _holds(wide: torch.dtype, dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and torch.promote_types(dtype, wide) == wide
+    return dtype.is_floating_point and promoted(dtype, wide) == wide

@@ -12,18 +12,20 @@ from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
 from difftest.aten import attention, bind, execute, flatten, resolve, traits
+from difftest.aten.dtypes import BITS, FP8, promoted, workable
 from difftest.aten.interpret import tensors_in, written_tensors
 from difftest.aten.shapes import Shapes
 from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copies
 from difftest.oracle import exemptions
-from difftest.oracle.arithmetic import Arithmetic, Precision, all_finite, kept, precision, ulp, widened
+from difftest.oracle.arithmetic import Arithmetic, Precision, all_finite, kept, narrowest_of, precision, ulp, widened
+from difftest.oracle.bounds import elementwise, fp8
 from difftest.oracle.bounds.analysis import Analysis, only_relabels
 from difftest.oracle.bounds.calls import bounded_call
 from difftest.oracle.exemptions import Exemption
 from difftest.oracle.expected import Expected, Positions, Reference, Statistics, TensorRule, Unordered
-from difftest.oracle.ledger import ANY_ESCAPE, BITS, OPEN, Ledger, flushing, plus, rounding
+from difftest.oracle.ledger import ANY_ESCAPE, OPEN, Ledger, flushing, plus, rounding
 from difftest.oracle.reference.exponentials import Exponentials
 from difftest.oracle.reference.f64_arguments import as_recorded, first_cast, why_also_right, widen
 from difftest.oracle.reference.independent import Sample, independent
@@ -216,6 +218,13 @@ class F64Run:
             return _after_storing(value, plus(bound, flushing(value, limits.flush_below)), dtype, ulps)
 
         for tensor in made:
+            if (dtype := self._dtype(tensor)) in FP8:
+                sources = {self._dtype(each) for each in operands if is_inexact(each.dtype)}
+                converts = not elementwise.RULES.get(op) or bool(sources - {dtype})
+                may_fuse = is_read_later and not fp8.is_rounding_cast(op, dtype)
+                fp8.store(self._ledger, tensor, dtype, converts=converts, may_fuse=may_fuse)
+                analysis.choices = []
+                continue
             bound = stored(tensor, self._ledger.radius(tensor), self._dtype(tensor))
             self._ledger.set(tensor, bound, self._ledger.escapes(tensor))
         if analysis.choices and made and not alternatives and cancelled is None:
@@ -252,10 +261,7 @@ class F64Run:
     def _narrowest(self, results: list[torch.dtype | None], operands: list[Tensor]) -> torch.dtype:
         """The floating dtype that sets the call's precision. As in type promotion, 0-d operands count last."""
         ranked = [*results, *(self._dtype(t) for t in operands if t.dim())], [self._dtype(t) for t in operands]
-        for dtypes in ranked:
-            if floats := [dtype for dtype in dtypes if dtype and is_inexact(dtype)]:
-                return max(floats, key=lambda dtype: torch.finfo(dtype).eps)
-        return torch.float32
+        return narrowest_of(ranked[0]) or narrowest_of(ranked[1]) or torch.float32
 
     def _limits(self, op: OpOverload, dtype: torch.dtype, operands: list[Tensor]) -> Precision:
         limits = precision(self._arithmetic, dtype)
@@ -270,13 +276,13 @@ class F64Run:
         self, op: OpOverload, operands: list[Tensor], alpha: Any, limits: Precision, dtype: torch.dtype
     ) -> None:
         early = limits.careless and op in _NORMS
-        root = torch.finfo(torch.promote_types(dtype, torch.float32)).max ** 0.5 / 4 if early else math.inf
+        root = torch.finfo(promoted(dtype, torch.float32)).max ** 0.5 / 4 if early else math.inf
         if limits.careless and op in _SCALED_PRODUCTS and abs(alpha) > 1:
             early, root = True, torch.finfo(dtype).max / abs(alpha)
         for tensor in operands:
             bound, before = self._ledger.radius(tensor), self._ledger.escapes(tensor)
             if is_inexact(tensor.dtype) and (early or bound is not None):
-                largest = min(root, torch.finfo(self._dtype(tensor)).max)
+                largest = min(root, torch.finfo(workable(self._dtype(tensor))).max)
                 radius, escapes = self._ledger.overflowing(tensor, bound, before, largest)
                 if escapes is not None and early:
                     escapes = (escapes != 0) * ANY_ESCAPE
@@ -306,7 +312,7 @@ class F64Run:
             marks = torch.zeros_like(recorded).view(BITS[recorded.element_size()]).masked_fill_(recorded.isnan(), -1)
             self._ledger.leave_open(exemptions.BITS, result, marks.view(BITS[dtype.itemsize]) != 0)
             if not self._ledger.is_signed(tensor):
-                flipped = torch.where(recorded == 0, -recorded, recorded)
+                flipped = torch.where(recorded == 0, -tensor, tensor).to(recorded.dtype)
                 self._ledger.admit(exemptions.SIGNED_ZERO, result, flipped.view(dtype).to(result.dtype))
         groups = [group for group in self._same_bits if any(_share(tensor, other) for other in group)]
         if not groups:

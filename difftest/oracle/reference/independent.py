@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from difftest.aten.dtypes import BITS, WIDE_UNSIGNED, take
 from difftest.aten.interpret import tensors_in
 from difftest.aten.tables import Table
 
@@ -44,7 +45,7 @@ _RULES: Table[_Rule] = Table()
 
 def _elements(*names: str) -> Gather:
     def gather(a: dict[str, Any], shape: torch.Size, at: Tensor) -> list[Any]:
-        return [a[n].expand(shape).take(at).tolist() if isinstance(a[n], Tensor) else [a[n]] * len(at) for n in names]
+        return [take(a[n].expand(shape), at).tolist() if isinstance(a[n], Tensor) else [a[n]] * len(at) for n in names]
 
     return gather
 
@@ -163,6 +164,8 @@ class Sample:
             self.values if is_real else [value % 2**64 for value in self.values], "f8" if is_real else "u8"
         )
         values = torch.from_numpy(ours if is_real else ours.view("i8")).to(result.device, result.dtype)
+        if result.dtype in WIDE_UNSIGNED:
+            result, values = (each.view(BITS[each.element_size()]) for each in (result, values))
         theirs = result.take(self.at)
         result.put_(self.at, torch.where(values == theirs, theirs, values))
         return torch.zeros_like(result, dtype=torch.bool).put_(self.at, values != theirs)
@@ -191,7 +194,7 @@ def _is_plain(a: dict[str, Any], dtype: torch.dtype, result: torch.dtype) -> boo
     numbers = [value for value in a.values() if isinstance(value, int | float | complex)]
     if dtype == torch.float64:
         return result in (dtype, torch.bool) and a.get("dtype") is None and complex not in map(type, numbers)
-    if dtype not in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+    if dtype not in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *WIDE_UNSIGNED):
         return False
     limits = torch.iinfo(dtype)
     fit = all(isinstance(number, int) and limits.min <= number <= limits.max for number in numbers)

@@ -219,7 +219,7 @@ def _measure(runs: NoisyRuns, exact: Tensor, variance: Tensor, jump: Tensor, mas
         return _Measure(exact, dtype, torch.where(mask | (variance + jump > 0), OPEN, 0.0).double(), 0.0)
     allowance = _SIGMAS * _pooled(variance, runs.may_jump(exact)).sqrt() + _JUMP_MARGIN * jump
     size = exact.abs().masked_fill(mask, 0.0)
-    if allowance.any() or (exact.to(dtype) != exact).any():
+    if allowance.any() or (exact.to(dtype).to(exact.dtype) != exact).any():
         allowance += FLOOR[_bits(dtype)] * size.clamp(min=typical(size))
     spread = math.sqrt(float(variance.sum()) / max(int((~mask).sum()), 1))
     return _Measure(exact, dtype, allowance.masked_fill(mask, OPEN), spread)

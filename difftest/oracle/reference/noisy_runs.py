@@ -11,14 +11,15 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import bind, execute, flatten, traits
-from difftest.aten.attention import ON_CUDA, in_any_dtype
+from difftest.aten.any_dtype import in_any_dtype
+from difftest.aten.dtypes import promoted
 from difftest.aten.interpret import Step, tensors_in, written_tensors
 from difftest.aten.shapes import shapes_of
 from difftest.aten.tables import Trait, named
 from difftest.inputs.domains import is_inexact
 from difftest.inputs.tensors import copies, storage_of
-from difftest.oracle.arithmetic import Arithmetic, Precision, precision, widened
-from difftest.oracle.bounds import elementwise, gpu_sums
+from difftest.oracle.arithmetic import Arithmetic, Precision, narrowest_of, precision, widened
+from difftest.oracle.bounds import elementwise, fp8, gpu_sums
 from difftest.oracle.reference.f64_arguments import Call, as_recorded, first_cast, widen
 from difftest.oracle.reference.f64_run import f64_by_default
 from difftest.program import Program
@@ -248,8 +249,7 @@ class NoisyRuns:
         read = [tensor.clone() if any(tensor is each for each in targets) else tensor for tensor in operands]
         result, alternatives, plan.is_adapted = _adapted(plan, op, args, kwargs)
         made = made_by(result, targets, args, kwargs)
-        floats = [dtype for dtype in (*declared, *plan.dtypes) if dtype and is_inexact(dtype)]
-        narrowest = max(floats or [torch.float32], key=lambda dtype: torch.finfo(dtype).eps)
+        narrowest = narrowest_of([*declared, *plan.dtypes]) or torch.float32
         for position, tensor in enumerate(flatten(result)):
             if any(tensor is each for each in made[len(targets) :]):
                 known = declared[position] if len(declared) == len(flatten(result)) else None
@@ -264,7 +264,8 @@ class NoisyRuns:
         self._longest = max([self._longest, *(tensor.numel() for tensor in operands)])
         self._reads_numbers |= isinstance(result, int | float)
         self.written |= {address(tensor) for tensor in made[:written]}
-        after_step = op in _STEPS or any(address(tensor) in self._stepped for tensor in operands)
+        is_step = op in _STEPS or any(fp8.is_rounding_cast(op, self.dtype(tensor)) for tensor in made)
+        after_step = is_step or any(address(tensor) in self._stepped for tensor in operands)
         reads_floats = any(is_inexact(tensor.dtype) for tensor in operands)
         for position, tensor in enumerate(made):
             if position >= written:  # a dead tensor may have had the address
@@ -314,14 +315,16 @@ class NoisyRuns:
         converts = op in traits.CASTS or any(is_inexact(t.dtype) and self.dtype(t) != dtype for t in operands)
         if op in traits.UNINITIALISED or not (working or numbers or converts):
             return None
+        if fp8.is_rounding_cast(op, dtype):
+            return None
         stored, size = torch.finfo(dtype), result.abs().nan_to_num_(0.0, 0.0)
         if (
             op in traits.CASTS
             and torch.can_cast(dtype, source := self.dtype(operands[-1]))
-            and (torch.promote_types(source, dtype) == dtype)
+            and (promoted(source, dtype) == dtype)
         ):
             return None
-        rounded = result.to(dtype) != result
+        rounded = result.to(dtype).to(result.dtype) != result
         if not working and not converts:
             rounded &= torch.isin(size, size.new_tensor(numbers).abs())
         error = torch.where(rounded, (size * (stored.eps / 2)).clamp_(min=stored.tiny * stored.eps / 2), 0.0)
@@ -360,10 +363,13 @@ def _adapted(plan: _Plan, op: OpOverload, args: list[Any], kwargs: dict[str, Any
     result = in_any_dtype(op)(*wide[0], **wide[1])
     if chosen is not None:
         result.copy_(chosen)
+    if rounds := fp8.is_rounding_cast(op, plan.declared):
+        assert plan.declared is not None
+        result.copy_(fp8.nearest(result, plan.declared))
     if op in traits.UNINITIALISED:
         storage_of(result).zero_()
     is_same = len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True))
-    is_plain = is_same and chosen is None and op not in traits.UNINITIALISED and op not in ON_CUDA
+    is_plain = is_same and chosen is None and not rounds and op not in traits.UNINITIALISED and in_any_dtype(op) is op
     return result, alternatives, not is_plain
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from difftest.aten import attention, bind, flatten, traits
+from difftest.aten.dtypes import promoted
 from difftest.aten.interpret import written_tensors
 from difftest.aten.tables import Trait
 from difftest.inputs.domains import is_inexact
@@ -42,7 +43,7 @@ def spoilt(runs: NoisyRuns) -> list[Tensor]:
 
 def _largest(dtype: torch.dtype) -> float:
     """Up to here a value fits, and so does a product of two inside a call."""
-    return float(min(torch.finfo(dtype).max, torch.finfo(torch.promote_types(dtype, torch.float32)).max ** 0.5 / 2**10))
+    return float(min(torch.finfo(dtype).max, torch.finfo(promoted(dtype, torch.float32)).max ** 0.5 / 2**10))
 
 
 class _Marks:

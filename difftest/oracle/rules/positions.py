@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from difftest.aten.dtypes import workable
 from difftest.aten.tables import Table, Trait
 from difftest.oracle.expected import Distribution, Expected, Positions
 from difftest.oracle.ledger import OPEN
@@ -46,7 +47,8 @@ def positions(op: OpOverload, a: dict[str, Any], indices: Tensor, bound: Tensor 
         shape = (*view[:dim], -1, *view[dim + 1 :])
 
     def lined_up(tensor: Tensor) -> Tensor:
-        return tensor.reshape(view).movedim(dim, -1).clone(memory_format=torch.contiguous_format)
+        lanes = tensor.reshape(view).movedim(dim, -1)
+        return lanes.to(workable(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
 
     distinct = op in _DISTINCT
     return Positions(

@@ -65,7 +65,7 @@ def _round(reducer: Reducer, name: str, places: list[int]) -> None:
         near = [float(f"{value:.{digits}g}") for digits in (1, 2, 3)]
         for simpler in dict.fromkeys([0.0, -1.0, *near]):
             values = current.flatten().clone()
-            values[place] = torch.tensor(simpler, dtype=torch.float64)
+            values[place].copy_(torch.tensor(simpler, dtype=torch.float64))
             if same_bits(values, current.flatten()):
                 break
             if reducer.attempt_values({name: values.view(current.shape)}) is Answer.SAME:

@@ -9,7 +9,8 @@ import torch
 from second_device.attention_kernels import KERNELS, attention_program
 
 from difftest.aten import execute, resolve
-from difftest.aten.attention import ON_CUDA, in_any_dtype
+from difftest.aten.any_dtype import in_any_dtype
+from difftest.aten.attention import ON_CUDA
 from difftest.backend import Declined
 from difftest.inputs import draw, prepare
 from difftest.program import parse_program
