@@ -17,7 +17,7 @@ class SessionError(Exception):
     """ONNX Runtime rejected the exported model, or failed while running it."""
 
 
-# These take data of every dtype, so a type that they reject is that of an index or a size that the exporter made.
+# These take any data but float8, so another type that they reject is that of an index or size that the exporter made.
 _MOVES_DATA = "Gather|Scatter|Slice|Reshape|Expand|Tile|Pad|Where|Concat|Split|Squeeze|Unsqueeze"
 _REFUSALS = re.compile(
     "|".join(
@@ -29,6 +29,7 @@ _REFUSALS = re.compile(
             r"\bNotImplementedError\b",
             # ONNX's own definition of the operator lacks the dtype.
             rf"Type 'tensor\(\w+\)' of input parameter \S+ of operator \((?!{_MOVES_DATA})\w+\) in node \S+ is invalid",
+            r"Type 'tensor\(float8\w+\)' of input parameter",
             r"(?i:\b(not (yet |currently )?(supported|implemented)|unsupported (\w+ )?(data ?)?d?type)\b)",
         ]
     )

@@ -83,17 +83,17 @@ def test_no_tensor_is_kept_alive(tmp_path):
 def test_lost_calls_are_reported_with_their_reasons(tmp_path):
     x = torch.ones(2, 2)
     with pytest.warns(UserWarning, match="incomplete"), capture(tmp_path) as seen:
-        x.to(torch.float8_e5m2)
+        x.to(torch.float8_e5m2fnuz)
         x.neg()
         with pytest.raises(IndexError):
             x.sum(5)
         with pytest.raises(UsageError, match="already running"), capture(tmp_path, "inner"):
             x.abs()
     assert seen.lost == {
-        ("aten._to_copy.default", "it takes torch.float8_e5m2"): 1,
+        ("aten._to_copy.default", "it takes torch.float8_e5m2fnuz"): 1,
         ("aten.sum.dim_IntList", "it raised an exception"): 1,
     }
-    assert "float8_e5m2" in (tmp_path / "model.rows.csv").read_text()
+    assert "float8_e5m2fnuz" in (tmp_path / "model.rows.csv").read_text()
     assert list(map(names, cases(tmp_path))) == [["neg"]]
 
 
@@ -180,3 +180,15 @@ def test_a_call_that_run_would_refuse_is_counted_and_not_written(tmp_path, monke
 def test_a_name_that_the_reader_would_refuse_is_refused_at_once(tmp_path):
     with pytest.raises(UsageError, match="257 characters; the limit is 256"):
         capture(tmp_path, "m" * 257)
+
+
+def test_8_bit_floats_and_unsigned_integers_are_captured_with_their_values(tmp_path):
+    x, w, scale = torch.randn(4, 16), torch.randn(16, 16).to(torch.float8_e4m3fn).t(), torch.tensor(0.5)
+    seeds = torch.tensor([2**64 - 1, 2**53 + 1], dtype=torch.uint64)
+    with capture(tmp_path, values_mb=1) as seen:
+        product = torch._scaled_mm(x.to(torch.float8_e4m3fn), w, scale, scale, out_dtype=torch.float32)
+        squares = seeds * seeds
+    found = {" ".join(names(case)): case for case in cases(tmp_path)}
+    assert not seen.lost and (tmp_path / "model.chains.prog").read_text().startswith("Format: 3\n")
+    assert torch.equal(replay(found["_to_copy _scaled_mm"])[-1], product)
+    assert replay(found["mul"])[0].tolist() == squares.tolist()

@@ -43,7 +43,7 @@ def test_programs_reach_the_rare_cases(programs):
     specs = [spec for program in programs for _, spec in program.inputs]
     sizes = {size for spec in specs for size in spec.shape}
     assert {len(program.calls) for program in programs} == {1, 2, 3, 4, 5, 6}
-    assert {"u8", "i8", "b8", "bf16", "f64"} <= {spec.dtype for spec in specs}
+    assert {"u8", "i8", "b8", "bf16", "f64", "f8e4m3fn", "u64"} <= {spec.dtype for spec in specs}
     assert {0, 1, 7, 8, 9, 15, 17, 33} <= sizes
     assert max(sizes) > 32768
     assert any(spec.offset for spec in specs)

@@ -113,3 +113,11 @@ def test_the_readers_know_which_overloads_are_migrated():
 def test_a_call_that_does_not_fit_its_schema_is_named(call, words):
     with pytest.raises(InvalidCall, match=words.replace("?", r"\?")):
         validate(program(f"x = T([2], f32); {call}; return r"))
+
+
+def test_the_special_values_of_f8e4m3fn_and_u64():
+    program = parse_program("x = T([512], f8e4m3fn)\nn = T([512], u64)\nr = aten.clone.default(x)\nreturn r")
+    x, _ = draw(program, 0, Draw("special", "infinities"))
+    assert [x.float().min(), x.float().max()] == [-448, 448]
+    _, n = draw(program, 0, Draw("special", "huge values"))
+    assert {0, 2**53 + 2**24 + 1, 2**63, 2**64 - 1} <= set(n.tolist())

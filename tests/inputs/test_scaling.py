@@ -1,6 +1,7 @@
 import pytest
+import torch
 
-from difftest.aten.shapes import Shapes
+from difftest.aten.shapes import Shapes, meta_tensor
 from difftest.inputs import prepare
 from difftest.inputs.resizing import Resizer
 from difftest.inputs.scaling import BUDGET, elements, scale
@@ -105,3 +106,16 @@ def test_a_convolution_backward_with_no_spatial_dimension_is_left_for_eager_to_r
     )
     program = parse_program(text + "\nreturn b")
     assert Resizer(program).resize({})[0].inputs == program.inputs
+
+
+def test_scaled_mm_keeps_the_sizes_and_layout_that_cuda_needs():
+    row = (
+        "((T([4099, 4096], f8e4m3fn), T([4096, 1040], f8e4m3fn, stride=(1, 4096)), T([4099, 1], f32), "
+        "T([1, 1040], f32), T([1040], bf16)), {'out_dtype': bf16})"
+    )
+    prepared = prepare(parse_row("aten._scaled_mm.default", row), "cpu")
+    whole = prepared.resized.program
+    assert prepared.scaled and whole.times_called == 3
+    for call in map(whole.at, range(3)):
+        # Torch's own meta kernel makes CUDA's checks.
+        torch._scaled_mm(*(meta_tensor(spec) for _, spec in call.inputs), out_dtype=torch.bfloat16)

@@ -47,7 +47,8 @@ def tensors(draw):
     dtype = draw(st.sampled_from(list(DTYPES)))
     stride = draw(st.none() | tuples(st.integers(0, 9999), min_size=len(shape), max_size=len(shape)))
     most = min(TensorSpec(shape, dtype).numel, 3)
-    values = draw(st.none() | tuples(ELEMENTS[DTYPES[dtype].kind], min_size=min(most, 1), max_size=most))
+    elements = st.floats(-448, 448) if dtype == "f8e4m3fn" else ELEMENTS[DTYPES[dtype].kind]
+    values = draw(st.none() | tuples(elements, min_size=min(most, 1), max_size=most))
     return TensorSpec(shape, dtype, stride, draw(st.sampled_from([0, 7])), values)
 
 

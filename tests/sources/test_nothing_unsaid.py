@@ -103,8 +103,8 @@ def test_what_is_left_unread_is_said_once(read, caplog, text, line, remark):
         no_keywords=(f"op,args,kwargs\n{ROW},2\n", 2, "kwargs must have the form"),
         operator=(f"{LOG}#Operator: aten.mul.Tensor\ncnt: 5, {ARGS}\n", 4, "line 3, is a comment"),
         namespace=(json.dumps([{**RECORD, "op_name": "prims.add"}]), 1, "not an ATen operator"),
-        dtype=(LOG.replace("f32", "u16"), 2, "unknown dtype 'u16'; the dtypes are f16"),
-        dtype_argument=(LOG.replace("{}", "{'dtype': f8e4m3fn}"), 2, "unknown dtype 'f8e4m3fn'; the dtypes are f16"),
+        dtype=(LOG.replace("f32", "u4"), 2, "unknown dtype 'u4'; the dtypes are f16"),
+        dtype_argument=(LOG.replace("{}", "{'dtype': f8e8m0fnu}"), 2, "unknown dtype 'f8e8m0fnu'; the dtypes are f16"),
         object=(LOG.replace("{}", "{'x': <a.B object at 0x7f>}"), 2, "unexpected '<a.B object at 0x7f>'"),
         modes=(f"Mode: train\nMode: eval\n{PROG}", 2, "mode is already train"),
         long_model=(f"op,args,model\n{ROW},{'m' * 257}\n", 2, "the model's name 'mmm"),
@@ -165,3 +165,19 @@ def test_a_json_key_with_two_values_is_refused(read):
     ]
     with pytest.raises(UsageError, match="two values for 'op_name'"):
         read(f"[{twice}]")
+
+
+def test_a_log_of_todays_torch_loads_whole(read):
+    traces = read(
+        "Operator: aten._to_copy.default\n"
+        "cnt: 2, ((T([8, 32], bf16),), {'dtype': f8e5m2})\n"
+        "cnt: 2, ((T([8, 32], f8e4m3fn, stride=(1, 8)),), {'dtype': torch.float32})\n"
+        "cnt: 1, ((T([64], u16),), {'dtype': u64})\n"
+        "Operator: aten.bernoulli.default\n"
+        "cnt: 1, ((T([8], f32),), {'generator': <torch._C.Generator object at 0x7f3a9c1d2b70>})\n"
+    )
+    assert traces.problems == [] and len(traces.cases) == 4
+    for case in traces.cases:
+        validate(case.program)
+    dtypes = sorted(sorted(case.program.dtypes) for case in traces.cases)
+    assert dtypes == [["bf16", "f8e5m2"], ["f32"], ["f32", "f8e4m3fn"], ["u16", "u64"]]

@@ -25,12 +25,21 @@ def _moved(value: Any) -> Any:
     return CUDA if isinstance(value, torch.device | str) and value in (CPU, "cpu") else value
 
 
+def _check_factors(node: fx.Node) -> None:
+    """The CPU's `_scaled_mm` takes more than CUDA's does."""
+    a, b = (factor.meta["example_value"] for factor in node.all_input_nodes[:2])
+    if a.stride(1) != 1 or b.stride(0) != 1 or b.shape[0] % 16 or b.shape[1] % 16:
+        raise Declined("CUDA's _scaled_mm takes rows times columns, with sizes of the second that are multiples of 16")
+
+
 def _relocate(module: fx.GraphModule) -> None:
     """Dynamo has written `x.device` as the CPU."""
     for graph in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
         for node in graph.graph.nodes:
             if node.target is torch.amp._enter_autocast and node.args[2:3] != (False,):
                 raise Declined("autocast casts other operators on CUDA than it does in the CPU's reference")
+            if node.target in (torch._scaled_mm, torch.ops.aten._scaled_mm.default):
+                _check_factors(node)
             if node.target is not torch.amp._enter_autocast:
                 node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _moved)
         graph.recompile()

@@ -72,9 +72,10 @@ def _scaled_mm(context: Context, op: OpOverload, a: dict[str, Any]) -> Tensor:
     with _disable_current_modes():
         if result.numel() and a["self"].numel():
             sizes = {name: t.abs().nan_to_num(0.0, 0.0) for name, t in a.items() if isinstance(t, Tensor)}
-            # A kernel may instead scale the sum, by either scale first or by their product.
+            # A kernel may instead scale the factors, or the sum by the other scale first or by the product of the two.
             first, second = sizes["scale_a"].max(), sizes["scale_b"].max()
-            peak = (sizes["self"] @ sizes["mat2"]).mul_(first.maximum(second)).maximum(first * second)
+            largest = (sizes["self"] @ sizes["mat2"]).clamp_(min=sizes["self"].max().maximum(sizes["mat2"].max()))
+            peak = largest.mul_(first.maximum(second)).maximum(first * second)
             context.ledger.let_escape(OVERFLOW, result, peak > context.precision.largest)
             if context.ledger.grants(FP8_ACCUMULATOR, context.precision.on_gpu):
                 context.ledger.widen(result, _cut_off(a, sizes) * result.isfinite())

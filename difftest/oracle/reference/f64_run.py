@@ -43,6 +43,8 @@ _STATISTICS = Trait(
     f"{SAVES_STATISTICS.keys} var std var_mean std_mean _softmax _log_softmax _safe_softmax _fused_rms_norm "
     f"{attention.ON_CPU.keys} {attention.ON_CUDA.keys}"
 )
+# The dtype of its result says nothing of its sums.
+_SUMS_WIDE = Trait("_scaled_mm")
 # A norm that multiplies its operands before it normalises them overflows much earlier than its formula does.
 _NORMS = Trait("*_norm*")
 # If a formula's results and their bounds are finite, these were granted only in a branch that it did not take.
@@ -267,6 +269,8 @@ class F64Run:
         limits = precision(self._arithmetic, dtype)
         if op in _STATISTICS and torch.finfo(dtype).bits < 64:
             return replace(limits, sum_unit=limits.fine_unit)
+        if op in _SUMS_WIDE:
+            limits = replace(limits, sum_unit=limits.fine_unit)
         if op in traits.CASTS:
             # A cast has no intermediate to overflow: what does not fit must become infinite.
             return replace(limits, largest=math.inf)
