@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from difftest.aten import TORCH_DTYPES
+from difftest.aten.any_dtype import in_any_dtype
 from difftest.inputs import Draw, draws
 from difftest.oracle.bounds.fp8 import nearest
 from difftest.oracle.judge import power
@@ -116,6 +117,13 @@ def test_only_a_result_of_8_bits_is_scaled(bench, name, divides):
     a, b, s, t, u = (each.float() for each in case.inputs)
     plain, divided = (each.to(TORCH_DTYPES[name]) for each in (a @ b * s * t, a @ b * s * t / u))
     assert [case.verdict(r) == "match" for r in (*case.run().outputs, divided, plain)] == [True, divides, not divides]
+
+
+def test_each_scale_of_a_block_covers_128_elements():
+    a, b = torch.ones(1, 144), torch.ones(144, 130)
+    scales = torch.tensor([[2.0, 3.0]]), torch.tensor([[1.0, 10.0], [100.0, 1000.0]])
+    result = in_any_dtype(torch.ops.aten._scaled_mm.default)(a, b, *scales)
+    assert result.tolist() == [[256 * 1 + 48 * 100] * 128 + [256 * 10 + 48 * 1000] * 2]
 
 
 def fp8_layers(count):

@@ -155,7 +155,8 @@ def test_half_precision_is_rounded_once(op):
 
 
 def test_every_rule_has_samples():
-    assert RULES.keys() == SAMPLES.keys() | foreach_operators().keys()
+    # `_scaled_mm` has no f64 kernel, so test_fp8_and_unsigned_backends.py holds it to the oracle.
+    assert RULES.keys() == SAMPLES.keys() | foreach_operators().keys() | {aten._scaled_mm.default}
 
 
 def test_attention_with_a_mask_and_a_scale():

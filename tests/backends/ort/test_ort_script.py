@@ -29,6 +29,8 @@ SILU = "g = T([4], f32); x = T([4], f32); r = aten.silu_backward.default(g, x); 
 PROGRAMS = {
     "bf16, 0-d and unused": "u = T([2], i64); x = T([2, 3], bf16); s = T([], bf16); t = aten.t.default(x); "
     "r = aten._to_copy.default(s, dtype=f32); return t, r",
+    "8 bits and unsigned": "x = T([3], f8e5m2); n = T([1], u64, values=[9223372036854775809]); "
+    "r = aten._to_copy.default(x, dtype=f8e4m3fn); s = aten._to_copy.default(n, dtype=u16); return r, s",
     "complex": "x = T([3], c64); y = T([], c64); r = aten.add.Tensor(x, y); return r",
     "in place": "x = T([2, 3], f32, stride=[1, 2]); y = T([3], f32); a = aten.add_.Tensor(x, y); "
     "b = aten.neg_.default(y); r = aten.gt.Scalar(a, 0.1); return r",
@@ -58,8 +60,8 @@ def loaded(part):
 
 
 def as_array(tensor):
-    if tensor.dtype == torch.bfloat16:
-        return tensor.float().numpy().astype(ml_dtypes.bfloat16)
+    if tensor.dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2):
+        return tensor.float().numpy().astype(getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch.")))
     return tensor.numpy().copy()
 
 

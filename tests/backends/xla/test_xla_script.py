@@ -42,6 +42,9 @@ CALLS = [
     f"pow.Tensor_Tensor({INTS}, T([4], i64, values=[3, 0, 9]))",
     f"view.dtype({X}, i16)",
     "mul.Tensor(T([3], c64), 0.1)",
+    "_scaled_mm(T([3, 16], f8e4m3fn), T([16, 16], f8e5m2), T([], f32), T([], f32), None, None, f32)",
+    "mul.Tensor(T([3], f8e4m3fn), 0.3)",
+    "_to_copy(T([2], u64, values=[18446744073709551615, 5]), dtype=f64)",
     "gelu(T([3, 4], bf16))",
     "_log_softmax(T([3, 4], f16), 1, False)",
 ]
