@@ -86,7 +86,11 @@ class Binder:
         if not value.is_tensor():
             raise ExportError(f"the exported model returns a {value.data_type()} in place of a tensor")
         tensor = torch.empty(value.shape(), dtype=_TORCH_TYPES[value.element_type()], device=self.device)
-        if tensor.numel():
+        if tensor.numel() and tensor.is_floating_point() and tensor.itemsize == 1:
+            # Older releases of ONNX Runtime cannot pass 8-bit floats by DLPack.
+            memory = torch._C._construct_storage_from_data_pointer(value.data_ptr(), tensor.device, tensor.nbytes)
+            tensor.untyped_storage().copy_(memory)
+        elif tensor.numel():
             # A copy, since the next run reuses the memory. It also undoes DLPack's passing of bool as uint8.
             tensor.copy_(torch.from_dlpack(value._ortvalue.to_dlpack()))
         return tensor

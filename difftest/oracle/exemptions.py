@@ -302,10 +302,10 @@ FP8_ACCUMULATOR = _exemption(
     "Tensor cores add up products of 8-bit floats with about 14 bits",
     "The result within [that rounding](#on-a-gpu)",
     CounterTest(
-        "a = T([1, 16], f8e4m3fn, values=[64, 0.0625]); b = T([16, 16], f8e4m3fn, stride=(1, 16), values=[1]); "
+        "a = T([1, 16], f8e4m3fn, values=[64, 0.0625]); b = T([16, 1], f8e4m3fn, values=[1]); "
         "s = T([], f32, values=[1]); r = aten._scaled_mm.default(a, b, s, s, None, None, f32)",
         right=[512],
-        wrong=[520],
+        wrong=[521],
         on_gpu=True,
     ),
 )

@@ -225,9 +225,9 @@ def shifted(value: Tensor, bound: Tensor, sign: int) -> Tensor:
         return value | (bound > 0) if sign > 0 else value & (bound == 0)
     if not (value.is_floating_point() or value.is_complex()):
         limits = torch.iinfo(value.dtype)
-        end = value.new_tensor(limits.max if sign > 0 else limits.min)
-        wide, steps, end = (t.to(workable(value.dtype)) for t in (value, bound.ceil().clamp(max=limits.max // 2), end))
-        return torch.where(bound == OPEN, end, wide + sign * steps).to(value.dtype)
+        extreme, reach = value.new_tensor(limits.max if sign > 0 else limits.min), bound.clamp(max=limits.max // 2)
+        wide, reach, extreme = (each.to(workable(value.dtype)) for each in (value, reach.ceil(), extreme))
+        return torch.where(bound == OPEN, extreme, wide + sign * reach).to(value.dtype)
     moved = torch.add(value, bound, alpha=sign)
     if all_finite(moved):
         return moved
