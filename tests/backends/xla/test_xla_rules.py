@@ -33,7 +33,8 @@ CALLS = [
     "aten._grouped_mm.default(T([3, 5, 4], f32), T([4, 8], f32), T([3], i32, values=[4, 4, 8]))",
     "aten._grouped_mm.default(T([5, 12], f32), T([12, 4], f32), T([3], i32, values=[4, 4, 12]))",
     "aten._grouped_mm.default(T([2, 5, 4], f32), T([2, 4, 8], f32))",
-    "aten._scaled_mm.default(T([3, 16], f8e4m3fn), T([16, 16], f8e5m2), T([], f32), T([], f32), None, None, f32)",
+    "aten._scaled_mm.default(T([3, 16], f8e4m3fn), T([16, 16], f8e5m2, stride=(1, 16)), T([], f32), T([], f32), "
+    "out_dtype=f32)",
     "aten.histc.default(T([8], f64, values=[0.0, 1.0, 3.0, 2.99, nan, inf, -0.1, 1.5]), 3, 0, 3)",
     f"aten._foreach_addcdiv.ScalarList({PAIR}, {PAIR}, {PAIR}, [0.5, -2.0])",
     *(f"aten.bitwise_{name}.Scalar({INTS}, 5)" for name in ("and", "or", "xor")),
