@@ -89,7 +89,7 @@ class Binder:
         if tensor.numel() and tensor.is_floating_point() and tensor.itemsize == 1:
             # Older releases of ONNX Runtime cannot pass 8-bit floats by DLPack.
             memory = torch._C._construct_storage_from_data_pointer(value.data_ptr(), tensor.device, tensor.nbytes)
-            tensor.untyped_storage().copy_(memory)
+            tensor.copy_(tensor.new_empty(0).set_(memory).view(tensor.shape))
         elif tensor.numel():
             # A copy, since the next run reuses the memory. It also undoes DLPack's passing of bool as uint8.
             tensor.copy_(torch.from_dlpack(value._ortvalue.to_dlpack()))
