@@ -3,7 +3,8 @@
 import functools
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -21,12 +22,14 @@ from difftest.backend import (
     Lab,
     Model,
     ModelLab,
+    Pass,
     Program,
     Script,
     Stage,
     Target,
     Unavailable,
     Unsupported,
+    Watch,
     literal,
     summary,
     to_graph,
@@ -38,6 +41,7 @@ from ..common.script import torch_script, torch_settings, with_constants
 from ..common.versions import torch_versions
 from ..inductor import classify
 from ..inductor.blame import Inquiry
+from ..inductor.fired import Record
 
 Loader = Callable[[ExportedProgram], tuple[Callable[..., Any], str]]
 _EXPORT = Blame("exporter", "torch.export: its graph is wrong as eager's kernels run it", "pytorch-compile")
@@ -132,9 +136,16 @@ class Aoti:
         self._target, self._options = target, parse_options(target.options)
         if unknown := [key for key in self._options if key not in config.get_config_copy()]:
             raise Unavailable(f"bad --option: Inductor has no setting {unknown[0]}")
+        self._record = Record()
 
     def versions(self) -> Mapping[str, str]:
         return torch_versions()
+
+    def passes(self) -> Collection[Pass]:
+        return self._record.passes(self._target.device, self._options)
+
+    def watching(self, watch: Watch) -> AbstractContextManager[None]:
+        return self._record.noting(watch.fired)
 
     def _executable(self, load: Loader, program: Program, inputs: Sequence[Tensor]) -> Executable:
         forward = to_graph(program, self._target.device).forward

@@ -132,19 +132,7 @@ class Inductor(Watched):
             yield
 
     def passes(self) -> Collection[Pass]:
-        """Inductor registers its patterns when it first needs them, and names its passes as it runs them."""
-        if not self._record.has_seen_passes:
-            model = Model(torch.nn.Linear(2, 2, device=self._target.device).eval(), "eval", list, lambda kind: kind())
-            compiled = compiled_model(model, self._building, options=self._options)
-            with (
-                self.watching(Watch()),
-                building_nothing(),
-                suppress(Exception),
-                compiled.conditions(),
-                torch.no_grad(),
-            ):
-                compiled.call(torch.ones(2, 2, device=self._target.device))
-        return self._record.passes()
+        return self._record.passes(self._target.device, self._options, self._building)
 
     def simulate(self, run: SimulatedRun) -> None:
         assert self._simulation is not None

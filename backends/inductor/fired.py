@@ -3,17 +3,20 @@
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch._inductor import pattern_matcher
 from torch._inductor.pattern_matcher import PatternEntry, PatternMatcherPass
 
-from difftest.backend import Pass
+from difftest.backend import Model, Pass
 
+from ..common.models import Conditions, compiled_model
 from .passes import Step, custom_passes, intercepting, pattern_of
+from .switches import building_nothing
 
 _TRACERS = ("fwd_only", "joint_fwd_bwd")
 
@@ -33,11 +36,13 @@ class Record:
         self._known = {found for found in map(pattern_of, entries) if found.is_own}
         self._lists: set[PatternMatcherPass] = set()
 
-    @property
-    def has_seen_passes(self) -> bool:
-        return bool(self._lists)
-
-    def passes(self) -> set[Pass]:
+    def passes(self, device: str, options: Mapping[str, Any], under: Conditions = nullcontext) -> set[Pass]:
+        """Inductor registers its patterns when it first needs them, and names its passes as it runs them."""
+        if not self._lists:
+            model = Model(torch.nn.Linear(2, 2, device=device).eval(), "eval", list, lambda kind: kind())
+            compiled = compiled_model(model, under, options=dict(options))
+            with self.noting(set()), building_nothing(), suppress(Exception), compiled.conditions(), torch.no_grad():
+                compiled.call(torch.ones(2, 2, device=device))
         entries = (entry for each in self._lists for entries in each.patterns.values() for entry in entries)
         return {*self._known, *custom_passes(), *map(pattern_of, entries)}
 
