@@ -53,6 +53,7 @@ class Arithmetic(InterpreterBuilder):
         """An integer that is out of range wraps around."""
         return rounded(np.array([value]), dtype)
 
+    get_all_ones_value = partialmethod(_constant, value=-1)
     get_bf16 = partialmethod(_constant, tl.bfloat16)
     get_int8, get_uint8 = partialmethod(_constant, tl.int8), partialmethod(_constant, tl.uint8)
     get_int16, get_uint16 = partialmethod(_constant, tl.int16), partialmethod(_constant, tl.uint16)

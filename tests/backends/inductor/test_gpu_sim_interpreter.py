@@ -188,7 +188,7 @@ def test_nan_and_booleans_behave_as_in_compiled_triton():
     assert same(apply(lambda x, y: tl.maximum(x, y), x, y), [2, 1])
     assert same(apply(lambda x, y: triton_helpers.maximum(x, y), x, y), [nan, nan])
     assert same(apply(lambda x: (x != 0) + (x != 0), x), [0, 0])
-    assert same(apply(lambda x: tl.full([2], -1, tl.uint8), x), [255, 255])
+    assert same(apply(lambda x: ~tl.full([2], -2, tl.uint8), x), [1, 1])
 
 
 def test_a_doubt_changes_only_what_a_card_might():
