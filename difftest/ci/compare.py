@@ -103,7 +103,7 @@ def compare_runs(
         only_new=_cases_by_backend(after, before),
         speed=speeds,
         changes=_distinct(changes),
-        pairs=dict(paired),
+        pairs=dict(paired or {}),
         code=code,
         code_changes=code_changes,
     )

@@ -5,7 +5,7 @@ from torch._inductor import config
 from torch._inductor.pattern_matcher import Arg, CallFunction, Match, PatternMatcherPass, register_graph_pattern
 
 patterns = PatternMatcherPass()
-config.post_grad_custom_post_pass = patterns.apply
+config.post_grad_custom_post_pass = patterns.apply  # type: ignore[assignment]
 
 
 @register_graph_pattern(CallFunction(torch.ops.aten.pow.Tensor_Scalar, Arg(), 1.5), pass_dict=patterns)

@@ -1,6 +1,7 @@
 """Dynamo traces the real CPU tensors. From AOTAutograd on, every stage is shown CUDA tensors in their place."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +14,10 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._subclasses.meta_utils import MetaTensorDescriber
 
-from difftest.backend import Declined
+from difftest.backend import Declined, summary
 
 from .card import CPU, CUDA
-from .library import Library
+from .library import Library, forms_on
 
 _COMPILERS = ("fw_compiler", "bw_compiler", "inference_compiler")
 
@@ -25,21 +26,12 @@ def _moved(value: Any) -> Any:
     return CUDA if isinstance(value, torch.device | str) and value in (CPU, "cpu") else value
 
 
-def _check_factors(node: fx.Node) -> None:
-    """The CPU's `_scaled_mm` takes more than CUDA's does."""
-    a, b = (factor.meta["example_value"] for factor in node.all_input_nodes[:2])
-    if a.stride(1) != 1 or b.stride(0) != 1 or b.shape[0] % 16 or b.shape[1] % 16:
-        raise Declined("CUDA's _scaled_mm takes rows times columns, with sizes of the second that are multiples of 16")
-
-
 def _relocate(module: fx.GraphModule) -> None:
     """Dynamo has written `x.device` as the CPU."""
     for graph in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
         for node in graph.graph.nodes:
             if node.target is torch.amp._enter_autocast and node.args[2:3] != (False,):
                 raise Declined("autocast casts other operators on CUDA than it does in the CPU's reference")
-            if node.target in (torch._scaled_mm, torch.ops.aten._scaled_mm.default):
-                _check_factors(node)
             if node.target is not torch.amp._enter_autocast:
                 node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _moved)
         graph.recompile()
@@ -51,6 +43,15 @@ def _on_the_card(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
     numbers = {id(value) for value, how in zip(inputs, arguments, strict=False) if how and how.pass_arg_as_tensor}
     tensors = (*inputs, *module.parameters(), *module.buffers())
     return {t.untyped_storage()._cdata for t in tensors if isinstance(t, Tensor) and id(t) not in numbers}
+
+
+def _require_valid(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Some operators take less on CUDA than on the CPU, as `_scaled_mm` does."""
+    try:
+        forms_on(CUDA, module, *(each.node.hint if isinstance(each, torch.SymInt) else each for each in inputs))
+    except Exception as error:
+        if "_meta_registrations" in "".join(frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+            raise Declined(f"eager does not take it on CUDA: {summary(error)}") from None
 
 
 def _in_library(compiler: Callable[..., Any], library: Callable[[], Library]) -> Callable[..., Any]:
@@ -83,8 +84,12 @@ def relocating(library: Callable[[], Library]) -> Iterator[None]:
 
         _relocate(module)
         settings |= {name: _in_library(settings[name], library) for name in _COMPILERS}
-        with patch.object(MetaTensorDescriber, "describe_tensor", describe_on_card):
-            return trace(module, inputs, **settings)
+        try:
+            with patch.object(MetaTensorDescriber, "describe_tensor", describe_on_card):
+                return trace(module, inputs, **settings)
+        except RuntimeError:
+            _require_valid(module, inputs)
+            raise
 
     with patch.object(common, "aot_module_simplified", trace_for_card):
         yield

@@ -153,6 +153,15 @@ def test_a_models_backward_kernel_is_named_with_dynamic_shapes(monkeypatch, tmp_
     assert backend.model_script(Blame()).device == "cuda"
 
 
+def test_a_call_that_only_the_cpu_takes_is_no_finding(backend):
+    outcome = check(
+        backend,
+        "a = T([3, 5], f8e4m3fn)\nb = T([5, 7], f8e4m3fn)\ns = T([], f32)\n"
+        "r = aten._scaled_mm.default(a, b, s, s, None, None, f32)\nreturn r",
+    )
+    assert outcome.verdict == "skipped" and "eager does not take it on CUDA" in outcome.reason
+
+
 def test_what_needs_a_real_card_is_refused(backend, tmp_path):
     casts = check_model(backend, model_file(tmp_path, "with torch.autocast('cpu'):\n    return x @ x.T"))
     assert casts.verdict == "skipped" and "autocast casts other operators on CUDA" in casts.reason
