@@ -79,7 +79,7 @@ class OpenVino(ExportBackend):
         return "\n".join(["# imported", *lines(converted[0]), "# compiled", *lines(compiled.model.get_runtime_model())])
 
     def references(self, failure: Result) -> Mapping[str, Callable[[Any], Any]]:
-        found = {"OpenVINO's reference operators": functools.partial(_Folded, steps=self.module)}
+        found: dict[str, Any] = {"OpenVINO's reference operators": functools.partial(_Folded, steps=self.module)}
         if failure.kind in ("shape", "dtype"):
             found["no kernel run"] = functools.partial(_Declared, steps=self.module)
         return found
