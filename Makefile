@@ -34,7 +34,7 @@ install: .venv/.installed-$(EXTRA)
 dev: .venv/.dev-$(EXTRA)
 
 # Checks that the bugs of docs/bugs.md are still there.
-bugs: install
+bugs: dev
 	$(BIN)/python benchmarks/bugs.py
 
 # Installs nothing, so it works offline: without .venv it uses the libraries that $(PYTHON) has.
