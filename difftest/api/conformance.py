@@ -13,7 +13,7 @@ from difftest.runner.draws import answer
 from difftest.runner.pool import Pool
 from difftest.worker.requests import Time
 
-_OP = "aten.sin.default"
+_OP = "aten.neg.default"
 _RIGHT = ("match", "skipped", "unsupported")
 
 

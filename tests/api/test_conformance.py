@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from difftest.api import Divergence, check_backend
+from difftest.api import Divergence, KnownIssueWarning, check_backend
 
 ROOT = Path(__file__).parents[2]
 CARELESS = """
@@ -39,7 +39,7 @@ class Careless:
         return lab.no_such_thing
 
     def script(self, program, inputs, blame):
-        return Script(["import difftest"], "def run(inputs):\\n    return [inputs[0].sin()]")
+        return Script(["import difftest"], "def run(inputs):\\n    return [-inputs[0]]")
 """
 
 
@@ -55,19 +55,26 @@ def install(tmp_path, monkeypatch):
     return install
 
 
-@pytest.mark.parametrize(
-    "backend", ["eager", "inductor", "inductor+gpu-sim", "xla", "onnxruntime", "compile:aot_eager"]
-)
+@pytest.mark.parametrize("backend", ["eager", "inductor", "inductor+gpu-sim", "xla", "onnxruntime", "iree", "tvm"])
 def test_ours_conform(backend):
     check_backend(backend, device="cpu")
+
+
+def test_openvinos_conforms_though_its_plugin_narrows_integers(tmp_path):
+    (known := tmp_path / "known.toml").write_text(
+        '[[issue]]\nid = "i64-in-32-bits"\nreason = "The CPU plugin holds i64 in 32 bits."\nbackend = "openvino"\n'
+        'versions = { openvino = "==2026.5.*" }\nverdict = "mismatch"\ncases = "narrows-integers"\n'
+    )
+    with pytest.warns(KnownIssueWarning, match="seen in 1 case"):
+        check_backend("openvino", device="cpu", known=known)
 
 
 def test_the_manuals_adapter_conforms(install):
     (source,) = re.findall(r"```python\n([^`]*class NumPy[^`]*)```", (ROOT / "docs" / "backends.md").read_text())
     install(source, "NumPy")
-    check_backend("mine", device="cpu")
-    with pytest.raises(Divergence, match=r"it must take aten\.cos\.default"):
-        check_backend("mine", device="cpu", op="aten.cos.default")
+    check_backend("mine", device="cpu", op="aten.sin.default")
+    with pytest.raises(Divergence, match=r"it must take aten\.neg\.default"):
+        check_backend("mine", device="cpu")
 
 
 def test_every_mistake_is_named_and_no_other(install):
