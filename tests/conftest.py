@@ -26,6 +26,13 @@ def temporary_cache(tmp_path_factory):
     os.environ["DIFFTEST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def triton_compiles():
+    """The `kernels` adapter switches its whole process to Triton's interpreter."""
+    yield
+    os.environ.pop("TRITON_INTERPRET", None)
+
+
 @dataclass
 class Finished:
     status: int

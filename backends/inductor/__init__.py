@@ -74,8 +74,10 @@ def _simulation(target: Target) -> "Simulation":
         raise Unavailable("it runs on the CPU: give --device cpu, or use inductor for the card itself")
     if others := target.variants - {"gpu-sim", "dynamic"}:
         raise Unavailable(f"{min(others)} needs a real card, so it cannot be simulated")
-    from .gpu_sim import SIMULATION
+    from .gpu_sim import SIMULATION, can_compile
 
+    if not can_compile():
+        raise Unavailable("Triton was imported with TRITON_INTERPRET set, and so cannot compile: unset it")
     return SIMULATION
 
 

@@ -194,11 +194,11 @@ def print_summary(run: StoredRun) -> None:
         say(f"\n{cached:,} of {len(run.results):,} results are from the cache{timed}. --no-cache runs them again.")
     _print_wrong_models(run)
     _print_speed(run)
+    print_fired(run)
     say(f"\nCases by their worst verdict over the value profiles ({', '.join(run.identity['values'])}):")
     print_table(["backend", *shown, "speedup"], rows, numeric=True)
     for position, line in enumerate(kernel_counts(run)):
         say(line if position else f"\n{line}")
-    print_fired(run)
     _print_inconclusive(run)
     for position, issue in enumerate(run.known):
         if not position:

@@ -17,11 +17,6 @@ def kernels(tmp_path, change):
     return Kernels(Target(argument=str(path)))
 
 
-@pytest.fixture(autouse=True)
-def _restore_environment(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-
-
 @pytest.mark.parametrize(
     "change",
     [

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import triton.language as tl
 from torch._inductor import config
+from torch._inductor.runtime import triton_helpers
+from triton.runtime.jit import JITFunction
 
 from difftest.backend import Declined, Program, SimulatedRun, summary, to_graph
 
@@ -23,6 +26,10 @@ _NEEDS_A_CARD = """\
 if not torch.cuda.is_available():
     print("this needs a CUDA card")
     sys.exit(2)"""
+
+
+def can_compile() -> bool:
+    return all(isinstance(function, JITFunction) for function in (tl.sum, triton_helpers.maximum))
 
 
 class Simulation:

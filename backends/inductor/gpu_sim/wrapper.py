@@ -1,5 +1,6 @@
 """Inductor's wrapper runs unchanged. Only what its names stand for is replaced: memory, streams, kernels, libraries."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
@@ -59,6 +60,7 @@ def hosting(kernel_of: Callable[[str, str], Kernel], library: Callable[[], Libra
     with (
         patch.object(PyCodeCache, "load_by_key_path", load_wrapper),
         patch.object(AsyncCompile, "triton", lambda _, name, source, **__: kernel_of(name, source)),
+        patch.dict(os.environ, TRITON_INTERPRET="0"),  # the kernels must be ones that can be compiled
         patch.object(torch._C, "_cuda_getCurrentRawStream", None, create=True),
     ):
         yield

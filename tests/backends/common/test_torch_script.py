@@ -76,8 +76,7 @@ def test_it_refuses_to_run_eager_instead(is_right, monkeypatch):
             is_right(script)
 
 
-def test_kernels_come_from_the_users_file_as_it_is_now(tmp_path, is_right, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_kernels_come_from_the_users_file_as_it_is_now(tmp_path, is_right):
     path = tmp_path / "mine.py"
     path.write_text("import torch\nKERNELS = {torch.ops.aten.relu.default: torch.abs}\n")
     script = script_of(Kernels(Target(argument=str(path))))

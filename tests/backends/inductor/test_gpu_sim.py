@@ -171,6 +171,13 @@ def test_what_needs_a_real_card_is_refused(backend, tmp_path):
         simulated(cpp_wrapper="true")
 
 
+def test_tritons_own_switch_to_its_interpreter_makes_no_finding(backend, monkeypatch, cli):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert check(backend, SINE.replace("1000", "999")).verdict == "match"
+    run = cli.run(SINE, "--backends", "inductor+gpu-sim")
+    assert run.status == 2 and "TRITON_INTERPRET" in run.stderr
+
+
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the bugs are those of torch 2.13")
 def test_bugs_of_the_gpu_code_alone_are_found_and_get_a_script_for_a_card(cli):
     run = cli.run(WRONG, "--backends", "inductor,inductor+gpu-sim", "--values", "normal")

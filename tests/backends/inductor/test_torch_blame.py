@@ -157,8 +157,7 @@ def test_a_users_backend(tmp_path, monkeypatch):
     assert blame.detail.startswith("blamed_backend:wrong")
 
 
-def test_one_kernel_of_several(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_one_kernel_of_several(tmp_path):
     path = tmp_path / "mine.py"
     path.write_text('import torch\nKERNELS = {"aten.neg.default": torch.neg, "aten.sin.default": torch.cos}\n')
     blame, _ = investigate(Kernels(Target(argument=str(path))), CHAIN)
