@@ -19,7 +19,8 @@ from pathlib import Path
 
 import psutil
 
-from difftest.results.verdicts import COMPARED, VERDICTS, Verdict
+from difftest.report.speedups import worst_results
+from difftest.results.verdicts import COMPARED
 from difftest.store import read_run
 
 BACKEND = "inductor+gpu-sim"
@@ -63,11 +64,9 @@ def main() -> None:
     command = [sys.executable, "-m", "difftest", "run", "--backends", BACKEND, "--traces", asked.traces]
     command += ["--limit", asked.limit, "--out", str(asked.out), "--device", "cpu", "--jobs", "1", "--no-timing"]
     seconds, run = costs(command, asked.out), read_run(asked.out)
-    worst: dict[str, Verdict] = {}
-    for result in (result for result in run.results if result.backend == BACKEND):
-        worst[result.case] = max(result.verdict, worst.get(result.case, "match"), key=VERDICTS.index)
-    compared = sum(verdict in COMPARED for verdict in worst.values())
-    print(f"Compared {compared} of {len(worst)} ({compared / len(worst):.1%}): {dict(Counter(worst.values()))}")
+    worst = [result.verdict for result in worst_results(run.results).values() if result.backend == BACKEND]
+    compared = sum(verdict in COMPARED for verdict in worst)
+    print(f"Compared {compared} of {len(worst)} ({compared / len(worst):.1%}): {dict(Counter(worst))}")
     print(f"CPU seconds for a case: median {statistics.median(seconds):.2f}, mean {statistics.mean(seconds):.2f}")
 
 

@@ -64,10 +64,16 @@ def compare_runs(
         if key not in before and result.verdict in FINDINGS:
             changes.append(_change(new.cases, None, result, "new finding", False, _outcome(result)))
 
-    speeds = {}
+    speeds, code, code_changes = {}, {}, []
     mixed = is_mixed(first) or is_mixed(second)
-    for backend in new.backends if not (other_clock or mixed) else ():
-        own = [pair for pair in pairs if pair[1].backend == backend != EAGER]
+    compares_speed = not (other_clock or mixed)
+    for backend in new.backends:
+        if not (own := [pair for pair in pairs if pair[1].backend == backend != EAGER]):
+            continue
+        code[backend], found_changes = compare_code(old, new, own, compares_speed)
+        code_changes += found_changes
+        if not compares_speed:
+            continue
         changed: dict[str, Change] = {}
         # Where both clocks have something to say, the GPU's own stands.
         for timed in filter(None, (_timed(own, on_device=False), _timed(own, on_device=True))):
@@ -76,13 +82,6 @@ def compare_runs(
             speeds[backend] = Speed(len(timed), ratio, margin(clocks), stall(clocks))
             changed |= {change.case: change for change in _speed_changes(new.cases, timed, speeds[backend])}
         changes += changed.values()
-
-    code, code_changes = {}, []
-    for backend in (backend for backend in new.backends if backend != EAGER):
-        own = [pair for pair in pairs if pair[1].backend == backend]
-        if own:
-            code[backend], found_changes = compare_code(old, new, own, compares_speed=not (other_clock or mixed))
-            code_changes += found_changes
 
     caveats = [*edited]
     if other_inputs:

@@ -30,10 +30,10 @@ def _relocate(module: fx.GraphModule) -> None:
     """Dynamo has written `x.device` as the CPU."""
     for graph in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
         for node in graph.graph.nodes:
-            if node.target is torch.amp._enter_autocast and node.args[2:3] != (False,):
-                raise Declined("autocast casts other operators on CUDA than it does in the CPU's reference")
             if node.target is not torch.amp._enter_autocast:
                 node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _moved)
+            elif node.args[2:3] != (False,):
+                raise Declined("autocast casts other operators on CUDA than it does in the CPU's reference")
         graph.recompile()
 
 

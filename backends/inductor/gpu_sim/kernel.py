@@ -45,22 +45,26 @@ def _compile(tuner: CachingAutotuner) -> None:
                 raise
 
 
+def _constants(tuner: CachingAutotuner, config: triton.Config) -> dict[str, Any]:
+    constants = tuner._create_compile_meta(config)["constants"]
+    return {name: value for name, value in constants.items() if name in tuner.fn.arg_names}
+
+
 class Kernel:
     def __init__(self, name: str, source: str, current: Callable[[], SimulatedRun]) -> None:
         self._name, self._current = name, current
         self._tuner: CachingAutotuner = getattr(PyCodeCache.load(source), name)
         _compile(self._tuner)
         # The interpreter has no warps, so only the blocks' sizes tell candidates apart.
-        self._candidates = list({str(config.kwargs): config for config in self._tuner.configs}.values())
+        configs = {str(config.kwargs): config for config in self._tuner.configs}.values()
+        self._candidates = [(config, _constants(self._tuner, config)) for config in configs]
 
     def run(self, *arguments: Any, stream: int, **named: Any) -> None:
         tuner, run = self._tuner, self._current()
         run.candidates = max(run.candidates, len(self._candidates))
-        config = self._candidates[run.candidate % len(self._candidates)]
+        config, constants = self._candidates[run.candidate % len(self._candidates)]
         arguments, grid = tuner._interpret_args_grid(arguments, config)
         signature = tuner.triton_meta["signature"]
-        constants = tuner._create_compile_meta(config)["constants"]
-        constants = {name: value for name, value in constants.items() if name in tuner.fn.arg_names}
         given = [name for name in tuner.fn.arg_names if name not in config.kwargs]
         values = {name: (signature[name], value) for name, value in zip(given, arguments, strict=False)}
         values |= {name: ("constexpr", value) for name, value in constants.items()}
