@@ -1,6 +1,7 @@
 """The backend: rewrite, export, open a session, and bind tensors to it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 
 from difftest.backend import Blame, Executable, Lab, Pass, Program, Script, Target, flatten, to_graph
 
+from ..common.examples import written_examples
 from ..common.watching import Watched
 from .binding import Binder
 from .blame import blame
@@ -51,6 +53,10 @@ class OnnxRuntime(Watched):
 
     def passes(self) -> Collection[Pass]:
         return [Pass(name) for name in all_optimizers(self._settings)]
+
+    def pattern_examples(self) -> Iterable[tuple[str, Program]]:
+        """Its rewrites are C++ functions, with no table to read."""
+        return written_examples(Path(__file__).with_name("fusions.prog"))
 
     def compile(self, program: Program, inputs: Sequence[Tensor]) -> Executable:
         device = self._settings.device

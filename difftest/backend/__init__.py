@@ -25,7 +25,7 @@ from difftest.backend.models import (
     state_of,
 )
 from difftest.backend.operators import empty_result, foreach_forms, resolve
-from difftest.backend.passes import HasPasses, Watch
+from difftest.backend.passes import HasPasses, HasPatternExamples, Watch
 from difftest.backend.protocol import (
     Absent,
     Backend,
@@ -42,7 +42,7 @@ from difftest.backend.search import turning_point
 from difftest.backend.simulation import SimulatedRun, Simulates
 from difftest.backend.triage import Blames, Lab, Reproduces, Script
 from difftest.digests import content_digest
-from difftest.program import Mode, Program
+from difftest.program import Mode, Program, parse_programs
 from difftest.results import Result
 from difftest.results.blame import Blame, Stage
 from difftest.results.hello import Feature, Pass
@@ -64,6 +64,7 @@ __all__ = [
     "Graph",
     "HasFeatures",
     "HasPasses",
+    "HasPatternExamples",
     "InvalidCall",
     "Lab",
     "Mode",
@@ -98,6 +99,7 @@ __all__ = [
     "is_slip",
     "is_view",
     "literal",
+    "parse_programs",
     "place_of",
     "poisons_device",
     "resolve",

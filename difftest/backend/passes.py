@@ -1,10 +1,11 @@
 """What an adapter may add to say which of its compiler's passes change a case."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
+from difftest.program import Program
 from difftest.results.hello import Pass
 
 
@@ -23,3 +24,12 @@ class HasPasses(Protocol):
 
     def watching(self, watch: Watch) -> AbstractContextManager[None]:
         """A case is compiled and called in such blocks, and never timed in one. Its code must stay as it is."""
+
+
+@runtime_checkable
+class HasPatternExamples(Protocol):
+    def pattern_examples(self) -> Iterable[tuple[str, Program]]:
+        """Programs for the fuzzer to start from, each after the name of the pass or pattern that it is meant to fire.
+
+        They are valid in eager, and the same every time. Equal sizes let more of their near misses be valid too.
+        """
