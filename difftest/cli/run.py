@@ -63,7 +63,7 @@ def run(
     threads: Annotated[int | None, typer.Option(metavar="N", min=2, help="CPU threads for each backend.")] = None,
     timeout: Annotated[str, typer.Option(metavar="SECONDS", help="For one compilation or one call.")] = "300",
     budget: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Start no case after this long, as in 10m.")
+        str | None, typer.Option(metavar="TIME", help="Stop after this long, as in 10m. Running cases get 5 s more.")
     ] = None,
     full_size: Annotated[bool, typer.Option("--full-size", help="Do not scale big cases down on the CPU.")] = False,
     dtype: Annotated[

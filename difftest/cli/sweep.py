@@ -137,7 +137,7 @@ class Sweep:
                     reuse.collect(results, code)
 
             before = None
-            while before != len(self.passed_over):
+            while before != len(self.passed_over) and not pool.nursery.closed:
                 before, cases = len(self.passed_over), pending()
                 if reuse is not None and pool.remembered:
                     cases = self._recall(reuse, [(c, p) for c, p in cases if isinstance(p, Program)], sink)

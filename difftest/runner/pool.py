@@ -2,21 +2,18 @@
 
 import functools
 import os
-import queue
-import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 from difftest.cache.folder import kernels_bound
 from difftest.cache.installation import code_of_libraries
 from difftest.cache.kernels import trim_kernels
 from difftest.errors import UsageError
-from difftest.processes.nursery import Nursery, Stopped
+from difftest.processes.nursery import Nursery
 from difftest.processes.workers import LocalWorker, ProcessWorker, Worker
 from difftest.program import Program
 from difftest.program.models import Compilable, ModelFile
@@ -27,10 +24,10 @@ from difftest.results.records import WAYS
 from difftest.runner.gpus import VISIBLE, GpuMemory, visible_gpus
 from difftest.runner.lane import Lane, Sink, Witness
 from difftest.runner.limits import Memory, Quiet, available_memory
+from difftest.runner.threads import Feed, in_threads
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.worker.requests import DeviceMemory, ListPasses, Validate
 
-Item = TypeVar("Item")
 _WORKER_BYTES = 2**29
 # Starting a lane costs about as much as this many cases.
 _CASES_PER_LANE = 12
@@ -47,25 +44,6 @@ def greet(worker: Worker) -> Hello:
         return Hello(problem=str(lost))
 
 
-def in_threads(tasks: Sequence[Callable[[], None]]) -> None:
-    """Give each task a thread, and wait for them all, or for the first exception."""
-    ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-    def guarded(task: Callable[[], None]) -> None:
-        try:
-            task()
-        except BaseException as error:
-            ended.put(None if isinstance(error, Stopped) else error)
-        else:
-            ended.put(None)
-
-    for task in tasks:
-        threading.Thread(target=guarded, args=(task,), daemon=True).start()
-    for _ in tasks:
-        if (error := ended.get()) is not None:
-            raise error
-
-
 def _by_file(cases: Iterable[tuple[str, Compilable]]) -> Iterator[list[tuple[str, Compilable]]]:
     """A model's modes stay together, so that one set of workers serves both. No program waits for the next."""
     models: dict[str, list[tuple[str, Compilable]]] = {}
@@ -75,22 +53,6 @@ def _by_file(cases: Iterable[tuple[str, Compilable]]) -> Iterator[list[tuple[str
         else:
             yield [case]
     yield from models.values()
-
-
-class Feed(Generic[Item]):
-    """Hands each case to one of several threads, and none after `deadline`, a time on the monotonic clock."""
-
-    def __init__(self, cases: Iterable[Item], deadline: float | None) -> None:
-        self._pending, self._deadline, self._mutex = iter(cases), deadline, threading.Lock()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Item:
-        if self._deadline is not None and time.monotonic() >= self._deadline:
-            raise StopIteration
-        with self._mutex:
-            return next(self._pending)
 
 
 @dataclass
@@ -288,7 +250,10 @@ class Pool:
         done: Collection[tuple[str, str, str]] = (),
         deadline: float | None = None,
     ) -> None:
-        """Run the cases in order. None is started after `deadline`, a time on the monotonic clock."""
+        """Run the cases in order. None is started after `deadline`, a time on the monotonic clock.
+
+        If any is still running a little later, the pool is closed, and the sink hears no more of that case.
+        """
         pending = Feed(_by_file(cases), deadline)
 
         def feed(lane: Lane) -> None:
@@ -296,11 +261,11 @@ class Pool:
                 for case in group:
                     lane.run(*case, done, sink)
 
-        self.each_lane(jobs, feed)
+        self.each_lane(jobs, feed, deadline)
 
-    def each_lane(self, jobs: int, feed: Callable[[Lane], None]) -> None:
+    def each_lane(self, jobs: int, feed: Callable[[Lane], None], deadline: float | None = None) -> None:
         """Give that many lanes a thread each, and wait for them all, or for the first exception."""
         if self.settings.in_process:
             feed(self.lane(0))
         else:
-            in_threads([functools.partial(feed, self.lane(number)) for number in range(jobs)])
+            in_threads([functools.partial(feed, self.lane(number)) for number in range(jobs)], deadline, self.close)

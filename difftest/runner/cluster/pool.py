@@ -22,7 +22,8 @@ from difftest.runner.cluster.connection import Connection, Machine, NodeLost
 from difftest.runner.cluster.placement import KillsNodes, Node, Placement
 from difftest.runner.cluster.uploads import pack, values_of
 from difftest.runner.lane import Sink
-from difftest.runner.pool import Feed, Pool, in_threads
+from difftest.runner.pool import Pool
+from difftest.runner.threads import Feed, in_threads
 from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.store.database import differences
 from difftest.store.merging import joined
@@ -172,7 +173,7 @@ class ClusterPool(Pool):
                 for results, code in self._run_case(placement, case, program, done):
                     sink(results, code)
 
-        in_threads([feed] * jobs)
+        in_threads([feed] * jobs, deadline, self.close)
 
     def _run_case(
         self, placement: Placement, case: str, program: Program, done: Collection[tuple[str, str, str]]
