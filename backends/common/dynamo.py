@@ -20,6 +20,7 @@ from difftest.backend import (
     Unsupported,
     summary,
     to_graph,
+    with_autocast,
     with_backward,
 )
 
@@ -53,7 +54,8 @@ def parse_options(options: Mapping[str, str]) -> dict[str, Any]:
 
 
 def features(target: Target) -> frozenset[Feature]:
-    return frozenset({"train", "calls", "dynamic"} if "dynamic" in target.variants else {"train", "calls"})
+    always: frozenset[Feature] = frozenset({"train", "calls", "autocast"})
+    return always | {"dynamic"} if "dynamic" in target.variants else always
 
 
 def dynamism(target: Target, program: Program) -> bool | None:
@@ -120,7 +122,7 @@ def compiling(program: Program, device: str, **settings: Any) -> Iterator[Callab
     torch._dynamo.reset()
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * program.times_called)
     before = counters["stats"]["calls_captured"]
-    compiled = _compiled(program, device, settings)
+    compiled = with_autocast(program, device, _compiled(program, device, settings))
     try:
         # Dynamo flushes the CPU's caches to time each new set of guards, only for its log.
         with patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True):

@@ -7,6 +7,7 @@ from difftest.backend import Program, Script, Target, function_source, literal, 
 
 from .dynamo import constant_places, dynamism, freezes
 
+_AUTOCAST = {"bf16": "bfloat16", "f16": "float16"}
 REQUIRE_DYNAMO = """\
 if "1" in (os.getenv("TORCHDYNAMO_DISABLE"), os.getenv("TORCH_COMPILE_DISABLE")):
     print("torch.compile is switched off in this environment")
@@ -85,13 +86,17 @@ def torch_script(
 ) -> Script:
     """The program as `f`, and a `run` that gives the inputs to `call`."""
     lines = ["aten = torch.ops.aten", *torch_settings(target)]
+    plain = "f"
+    if program.autocast:
+        lines.append(f"autocast = torch.autocast({target.device!r}, torch.{_AUTOCAST[program.autocast]})")
+        call, plain = f"autocast({call})", "autocast(f)"
     parts = [
         "\n".join([*lines, *setup]) + "\n",
         function_source(program, target.device),
         *functions,
         *_run(program, call),
     ]
-    eager = "lambda inputs: train(f, inputs)" if program.mode == "train" else "lambda inputs: f(*inputs)"
+    eager = f"lambda inputs: train({plain}, inputs)" if program.mode == "train" else f"lambda inputs: {plain}(*inputs)"
     imports = [*imports, "import sys", "from math import inf, nan", "import torch"]
     return Script(imports, "\n\n".join(parts), files=files or {}, eager=eager)
 

@@ -37,7 +37,7 @@ class Eager:
     keeps_layout = True
     has_sparse = True
     variants: frozenset[str] = frozenset()
-    features: frozenset[Feature] = frozenset({"train", "calls"})
+    features: frozenset[Feature] = frozenset({"train", "calls", "autocast"})
 
     def __init__(self, target: Target) -> None:
         if target.options or target.argument is not None:

@@ -93,7 +93,7 @@ class Inductor(Watched):
             raise Unavailable("Inductor's GPU code needs Triton: install the triton release that your torch asks for")
         self._simulation = _simulation(target) if "gpu-sim" in target.variants else None
         self._target, self._hooks = target, Hooks(self._simulation.active if self._simulation else None)
-        self.features = features(target) | {"simulated"} if self._simulation else features(target)
+        self.features = features(target) - {"autocast"} | {"simulated"} if self._simulation else features(target)
         self._candidate: int | None = None
         """That of the failure which was last blamed."""
         self._build = Build(quick=False)

@@ -1,6 +1,7 @@
 """Running a program call by call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -46,6 +47,24 @@ def assign(call: Call, result: Any, names: dict[str, Any]) -> None:
         names.update(zip(call.target, result, strict=True))
 
 
+def autocasting(program: Program, device: torch.device | str) -> AbstractContextManager[Any]:
+    """What the program's forward pass runs under. Meta tensors have no autocast, and keep the dtypes as written."""
+    kind = torch.device(device).type
+    if program.autocast is None or kind == "meta":
+        return nullcontext()
+    return torch.autocast(kind, TORCH_DTYPES[program.autocast])
+
+
+def with_autocast(program: Program, device: torch.device | str, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Around a compiled function, as a training loop has it. The backward pass stays outside."""
+
+    def call(*given: Any) -> Any:
+        with autocasting(program, device):
+            return forward(*given)
+
+    return call if program.autocast else forward
+
+
 def _plain(index: int, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
@@ -57,8 +76,9 @@ def execute(program: Program, inputs: Sequence[Any], device: torch.device | str,
     """
     numbers = [number for _, number in program.numbers] if len(inputs) == len(program.inputs) else []
     names = dict(zip((name for name, _ in (*program.inputs, *program.numbers)), (*inputs, *numbers), strict=True))
-    for index, call in enumerate(program.calls):
-        assign(call, step(index, resolve(call.op), *arguments(call, names, torch.device(device))), names)
+    with autocasting(program, device):
+        for index, call in enumerate(program.calls):
+            assign(call, step(index, resolve(call.op), *arguments(call, names, torch.device(device))), names)
     return names
 
 

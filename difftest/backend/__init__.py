@@ -3,6 +3,7 @@
 from difftest.aten import InvalidCall, bind, execute, flatten, functional, to_graph, written
 from difftest.aten.autograd import with_backward
 from difftest.aten.foreach import single_calls
+from difftest.aten.interpret import with_autocast
 from difftest.aten.shapes import written_inputs
 from difftest.aten.source import function_source, literal
 from difftest.aten.traits import is_view
@@ -108,6 +109,7 @@ __all__ = [
     "summary",
     "to_graph",
     "turning_point",
+    "with_autocast",
     "with_backward",
     "written",
     "written_inputs",

@@ -109,5 +109,6 @@ class HasFeatures(Protocol):
     features: frozenset[Feature]
     """`train`: it runs a backward pass. `own derivatives`: with formulas that are not torch's.
     `calls`: one `Executable` takes all of a program's calls. `dynamic`: give it further calls, at other sizes.
+    `autocast`: it calls the forward pass under `program.autocast`.
     `simulated`: it pretends to be another device, and is never timed.
     """

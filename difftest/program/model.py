@@ -58,6 +58,7 @@ class Symbol:
 
 Mode: TypeAlias = Literal["eval", "train"]
 MODES: tuple[Mode, ...] = ("eval", "train")
+AUTOCAST_DTYPES = ("bf16", "f16")
 Scalar: TypeAlias = bool | int | float | complex
 # Lists are held as tuples. Python finds 0, 0.0 and False equal and ATen does not: compare programs by their text.
 Value: TypeAlias = "Scalar | str | Ref | Symbol | tuple[Value, ...] | None"
@@ -178,6 +179,8 @@ class Program:
     later: tuple[Changes, ...] = ()
     """Further calls of the one compilation."""
     mode: Mode = "eval"
+    autocast: str | None = None
+    """The dtype of `torch.autocast`, if the forward pass is called under it."""
 
     @property
     def times_called(self) -> int:

@@ -17,6 +17,7 @@ from difftest.program.literals import (
     unknown_dtype,
 )
 from difftest.program.model import (
+    AUTOCAST_DTYPES,
     DTYPES,
     MODES,
     Call,
@@ -31,7 +32,7 @@ from difftest.program.model import (
 )
 from difftest.program.operators import operator_name
 
-FORMAT_VERSIONS = ("1", "2", "3")
+FORMAT_VERSIONS = ("1", "2", "3", "4")
 
 _HEADER = re.compile(r"(program|format)\s*:(.*)", re.IGNORECASE)
 _STRING_OR_COMMENT = re.compile(rf"({STRING})|#.*")
@@ -171,9 +172,8 @@ def _build(name: str | None, start: int, body: list[tuple[int, str]]) -> tuple[i
     if builder.outputs is None:
         return start, ParseError("the program has no 'return' line", start)
     numbers, later = tuple(builder.numbers.items()), tuple(builder.later)
-    return start, Program(
-        tuple(builder.inputs), tuple(builder.calls), builder.outputs, name, numbers, later, builder.mode or "eval"
-    )
+    inputs, calls, mode = tuple(builder.inputs), tuple(builder.calls), builder.mode or "eval"
+    return start, Program(inputs, calls, builder.outputs, name, numbers, later, mode, builder.autocast)
 
 
 class _Builder:
@@ -186,16 +186,18 @@ class _Builder:
         self.numbers: dict[str, Scalar] = {}
         self.later: list[Changes] = []
         self.mode: Mode | None = None
+        self.autocast: str | None = None
         self._current: dict[str, str] = {}
         self._taken: set[str] = set()
         self._symbols: set[str] = set()
 
     def add(self, reader: Reader) -> None:
         label = reader.peek().lower() if reader.peek(1) == ":" else None
-        if label in ("mode", "call"):
+        labelled = {"mode": self._mode, "autocast": self._autocast, "call": self._later_call}
+        if label in labelled:
             reader.take()
             reader.expect(":")
-            (self._mode if label == "mode" else self._later_call)(reader)
+            labelled[label](reader)
         elif self.outputs is not None:
             raise ParseError("a statement follows 'return': start the next program with a 'Program: NAME' line")
         elif reader.accept("return"):
@@ -215,6 +217,15 @@ class _Builder:
             raise ParseError(f"the program's mode is already {self.mode}")
         reader.take()
         self.mode = mode
+
+    def _autocast(self, reader: Reader) -> None:
+        dtype = reader.peek().lower()
+        if dtype not in AUTOCAST_DTYPES:
+            raise ParseError(f"autocast is to {' or '.join(AUTOCAST_DTYPES)}, not {quote(reader.peek())}")
+        if self.autocast not in (None, dtype):
+            raise ParseError(f"the program already runs under autocast to {self.autocast}")
+        reader.take()
+        self.autocast = dtype
 
     def _later_call(self, reader: Reader) -> None:
         if self.outputs is None:

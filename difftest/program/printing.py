@@ -50,6 +50,7 @@ def _statement(call: Call, show: Callable[[str], str]) -> str:
 
 def _body(program: Program, show: Callable[[str], str]) -> str:
     lines = [] if program.mode == "eval" else [f"Mode: {program.mode}"]
+    lines += [f"Autocast: {program.autocast}"] if program.autocast else []
     lines += [f"{show(name)} = {format_value(value, show)}" for name, value in (*program.inputs, *program.numbers)]
     lines += [_statement(call, show) for call in program.calls]
     lines.append(f"return {', '.join(map(show, program.outputs))}".rstrip())
@@ -71,7 +72,7 @@ def format_line(programs: Iterable[Program]) -> str:
 def _earliest_format(program: Program) -> int:
     has_roles = any(spec.grad or spec.constant or spec.shares for _, spec in program.inputs)
     called = 2 if program.numbers or program.later or program.mode != "eval" or has_roles else 1
-    return max([called, *(DTYPES[dtype].since for dtype in program.dtypes)])
+    return max([4 if program.autocast else called, *(DTYPES[dtype].since for dtype in program.dtypes)])
 
 
 def format_program(program: Program) -> str:
@@ -83,6 +84,8 @@ def format_row(program: Program) -> tuple[str, str] | None:
     """The op and args of the trace row that equals the program, or None if no row does."""
     call, *others = program.calls
     if others or not call.names or call.names != program.outputs or program.later or program.numbers:
+        return None
+    if program.autocast:
         return None
     if call.uses != tuple(name for name, spec in program.inputs if not spec.shares):
         return None

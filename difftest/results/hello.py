@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 # What an adapter can take beyond a program that is called once, in `eval` mode. docs/backends.md describes each.
-Feature: TypeAlias = Literal["train", "own derivatives", "calls", "dynamic", "simulated"]
+Feature: TypeAlias = Literal["train", "own derivatives", "calls", "autocast", "dynamic", "simulated"]
 
 
 class Pass(NamedTuple):

@@ -65,6 +65,8 @@ class Compilation:
     def _require_features(self, call: Program) -> None:
         if call.mode == "train" and "train" not in self._features:
             raise Unsupported("the backend cannot train")
+        if call.autocast and "autocast" not in self._features:
+            raise Declined("the program runs under autocast, which the backend is not given")
         sharing = {name for name, spec in call.inputs if spec.shares}
         if sharing and "calls" not in self._features and sharing & written_inputs(call):
             raise Declined("the program writes to inputs that share memory, and the backend takes each input apart")

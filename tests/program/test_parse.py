@@ -176,8 +176,8 @@ def test_a_bad_program_gives_its_line_and_hides_no_other(body, line, cause):
 
 def test_format_line():
     assert parse_program(f"# A comment.\nFormat: 1\n{CHAIN}") == parse_program(CHAIN)
-    with pytest.raises(ParseError, match="unknown format '4'"):
-        parse_program(f"Format: 4\n{CHAIN}")
+    with pytest.raises(ParseError, match="unknown format '5'"):
+        parse_program(f"Format: 5\n{CHAIN}")
 
 
 def test_case_ids_never_change():

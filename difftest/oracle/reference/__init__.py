@@ -10,7 +10,7 @@ from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.expected import Reference
 from difftest.oracle.reference.compute import memory_needed
 from difftest.oracle.reference.measured import loosened, reference
-from difftest.oracle.reference.training import training_reference
+from difftest.oracle.reference.traced import traced_reference
 from difftest.program import Program
 
 __all__ = ["again", "memory_needed", "reference", "reference_of_call"]
@@ -23,7 +23,7 @@ def reference_of_call(
     program: Program, tensors: Sequence[Tensor], device: str, dtypes: Sequence[torch.dtype] = ()
 ) -> Reference:
     """For a program that is called once, in either mode."""
-    compute = training_reference if program.mode == "train" else reference
+    compute = traced_reference if program.mode == "train" or program.autocast else reference
     return compute(program.inlined(), tensors, device, dtypes)
 
 

@@ -1,4 +1,4 @@
-"""The reference in `train` mode: that of the operators which eager calls in its forward and backward passes."""
+"""The reference in `train` mode or under autocast: that of the operators which eager calls, in both passes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from difftest.sources.notation import spec_of
 from difftest.sources.tracing import program_of
 
 
-def training_reference(
+def traced_reference(
     program: Program, tensors: Sequence[Tensor], device: str, dtypes: Sequence[torch.dtype] = ()
 ) -> Reference:
     """`tensors` are the inputs, then the cotangents. Each draw is traced, since some derivatives branch on values."""
