@@ -2,7 +2,6 @@
 
 import builtins
 import keyword
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from difftest.aten.interpret import arguments
 from difftest.aten.schema import resolve
 from difftest.program import Program
+from difftest.program.nans import float_text
 
 # What a reproducer may bind or import, apart from the program's names.
 _TAKEN = frozenset({"aten", "torch", "np", "jax", "jnp", "lax", "onnx", "ort", "sys", "os", "inf", "nan", "inputs"})
@@ -42,9 +42,7 @@ def literal(value: Any) -> str:
         return f"torch.device({str(value)!r})"
     if isinstance(value, complex):
         return f"complex({literal(value.real)}, {literal(value.imag)})"
-    if isinstance(value, float) and math.isnan(value):
-        return "nan"
-    return repr(value)
+    return float_text(value, payload=False) if type(value) is float else repr(value)
 
 
 def function_source(program: Program, device: str, name: str = "f") -> str:

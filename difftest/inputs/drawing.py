@@ -16,6 +16,7 @@ from difftest.aten.tables import Arguments
 from difftest.inputs.adapting import NotRunnable
 from difftest.inputs.domains import Domain, Ordinary
 from difftest.inputs.editing import recorded
+from difftest.inputs.nans import narrowed
 from difftest.inputs.profiles import THEMES, Draw, Slot
 from difftest.inputs.randomness import random_for
 from difftest.inputs.saved_rules import saved_rules
@@ -155,10 +156,10 @@ def _written_out(spec: TensorSpec) -> Tensor:
         return torch.frombuffer(bytearray(content), dtype=TORCH_DTYPES[kept_as]).to(dtype).view(spec.shape)
     assert spec.values is not None
     if dtype.is_floating_point or dtype.is_complex:
-        values = torch.tensor(spec.values, dtype=promoted(dtype, torch.float64))
+        values = narrowed(torch.tensor(spec.values, dtype=promoted(dtype, torch.float64)), dtype)
     else:
         values = torch.tensor([int(value.real) for value in spec.values], dtype=dtype)
-    return values.to(dtype).repeat(-(-spec.numel // len(values)))[: spec.numel].view(spec.shape)
+    return values.repeat(-(-spec.numel // len(values)))[: spec.numel].view(spec.shape)
 
 
 def _fill_saved(free: Mapping[str, TensorSpec], step: Step, tensors: dict[str, Tensor], device: str) -> list[str]:

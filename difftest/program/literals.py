@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 from difftest.program.model import DTYPES, INT_RANGES, Ref, Stored, Symbol, TensorSpec
+from difftest.program.nans import DIGITS, nan_of
 
 MAX_LINE = 1_000_000  # characters; the dataset's longest row has about 5,000
 MAX_NAME = 256
@@ -59,7 +60,8 @@ _CLOSED_STRING = re.compile(STRING.replace("'?", "'").replace('"?', '"'))
 _NUMBER = r"(?:\d[\d_]*+\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?j?"
 # How Python prints an object that has no literal.
 _OBJECT = r"<[\w.]{1,200}+ object at 0x[\da-fA-F]{1,16}+>"
-_PLAIN = rf"{_NUMBER}|[^\W\d][\w.]*+|{STRING}|{_OBJECT}|\S"
+_PAYLOAD = re.compile(rf"([-+]?)nan\(0x(?!0*\))([\da-fA-F]{{1,{DIGITS}}})\)")
+_PLAIN = rf"{_NUMBER}|nan\([^()]{{0,40}}+\)|[^\W\d][\w.]*+|{STRING}|{_OBJECT}|\S"
 _PLAIN_TOKEN = re.compile(_PLAIN)
 # Rows repeat the same tensors and lists of sizes, so each of these is one token, parsed once and then looked up.
 _TOKEN = re.compile(
@@ -99,6 +101,7 @@ class Reader:
             raise line_too_long(text)
         self._tokens = [*token.findall(text), _END, _END]
         self._at = 0
+        self._in_values = False
 
     def peek(self, ahead: int = 0) -> str:
         return self._tokens[self._at + ahead]
@@ -140,7 +143,7 @@ class Reader:
         first = token[0]
         if first == "[" or token.startswith("T("):
             return _compound(token)
-        if first.isdigit() or first in "+-.":
+        if first.isdigit() or first in "+-." or token.startswith("nan("):
             return self._number(token)
         if first in "'\"":
             return _string(token)
@@ -162,7 +165,9 @@ class Reader:
             if self.peek(1) == "=" and self.peek().isidentifier():
                 key = self.take()
                 self.take()
+                self._in_values = key == "values" and self.peek() in ("[", "(")
                 _add(kwargs, key, self.value(depth + 1))
+                self._in_values = False
             elif kwargs and self.peek() != _END:
                 raise ParseError("a positional argument follows a keyword argument")
             else:
@@ -200,10 +205,20 @@ class Reader:
         return mapping
 
     def _number(self, token: str) -> int | float | complex:
-        number = _signed(token + self.take() if token in "+-" else token)
+        text = token + self.take() if token in "+-" else token
+        if "nan(" in text:
+            return self._payload(text)
+        number = _signed(text)
         if self.peek() in ("+", "-") and self.peek(1).endswith("j"):
             return complex(number.real, _signed(self.take() + self.take()).imag)
         return number
+
+    def _payload(self, text: str) -> float:
+        if not self._in_values:
+            raise ParseError("only a tensor's values may give a NaN a payload")
+        if not (found := _PAYLOAD.fullmatch(text)):
+            raise ParseError(f"{quote(text)} is no NaN: write nan(0x...) with 1 to {DIGITS} hex digits, not all zero")
+        return -nan_of(found[2]) if found[1] == "-" else nan_of(found[2])
 
 
 def _add(mapping: dict[str, Any], key: str, value: Any) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from difftest.program.nans import float_text
+
 
 class DType(NamedTuple):
     torch_name: str
@@ -209,8 +211,8 @@ class Program:
 
     def followed_by(self, others: Sequence["Program"]) -> "Program":
         """The program with further calls, which take the arguments of these others."""
-        first = {name: repr(value) for name, value in (*self.inputs, *self.numbers)}
-        later = [tuple((name, v) for name, v in (*p.inputs, *p.numbers) if repr(v) != first[name]) for p in others]
+        first = {name: _exactly(value) for name, value in (*self.inputs, *self.numbers)}
+        later = [tuple((name, v) for name, v in (*p.inputs, *p.numbers) if _exactly(v) != first[name]) for p in others]
         return replace(self, later=(*self.later, *later))
 
     def inlined(self, names: Collection[str] | None = None) -> "Program":
@@ -236,6 +238,12 @@ class Program:
             name for call in self.calls for name in call.names
         }
         return next(name for n in range(len(taken) + 1) if (name := f"{stem}{n or ''}") not in taken)
+
+
+def _exactly(value: TensorSpec | Scalar) -> tuple[str, list[str]]:
+    """`repr` tells 0 from 0.0, but no NaN from another."""
+    numbers = (value.values or ()) if isinstance(value, TensorSpec) else (value,)
+    return repr(value), [float_text(part) for each in numbers if each != each for part in (each.real, each.imag)]
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from difftest.program.model import DTYPES, Call, Changes, Program, Ref, Symbol, TensorSpec
+from difftest.program.model import DTYPES, Call, Changes, Program, Ref, Scalar, Symbol, TensorSpec
+from difftest.program.nans import float_text, has_payload
 
 
 def format_value(value: Any, show: Callable[[str], str] = str) -> str:
@@ -24,10 +25,17 @@ def format_value(value: Any, show: Callable[[str], str] = str) -> str:
             text += f", data={value.data.digest!r}" + (f", file={value.data.file!r}" if value.data.file else "")
         text += ", grad=True" * value.grad + ", constant=True" * value.constant
         text += f", shares={show(value.shares)}" if value.shares else ""
-        return f"T({text})" if value.values is None else f"T({text}, values={format_value(value.values)})"
-    if kind is complex:
-        return f"complex({value.real!r}, {value.imag!r})"
-    return repr(value)
+        if value.values is not None:
+            text += f", values=[{', '.join(map(format_number, value.values))}]"
+        return f"T({text})"
+    return format_number(value, payload=False) if kind in (float, complex) else repr(value)
+
+
+def format_number(value: Scalar, payload: bool = True) -> str:
+    """An element of a tensor, bit for bit."""
+    if isinstance(value, complex):
+        return f"complex({float_text(value.real, payload)}, {float_text(value.imag, payload)})"
+    return float_text(value, payload) if isinstance(value, float) else repr(value)
 
 
 @functools.lru_cache(maxsize=2**15)
@@ -72,7 +80,9 @@ def format_line(programs: Iterable[Program]) -> str:
 def _earliest_format(program: Program) -> int:
     has_roles = any(spec.grad or spec.constant or spec.shares for _, spec in program.inputs)
     called = 2 if program.numbers or program.later or program.mode != "eval" or has_roles else 1
-    return max([4 if program.autocast else called, *(DTYPES[dtype].since for dtype in program.dtypes)])
+    specs = [spec for changes in (program.inputs, *program.later) for _, spec in changes if type(spec) is TensorSpec]
+    payloads = any(has_payload(value) for spec in specs for value in spec.values or ())
+    return max([4 if program.autocast or payloads else called, *(DTYPES[dtype].since for dtype in program.dtypes)])
 
 
 def format_program(program: Program) -> str:

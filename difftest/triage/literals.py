@@ -12,6 +12,8 @@ from torch import Tensor
 
 from difftest.aten.dtypes import FP8
 from difftest.aten.source import literal
+from difftest.inputs.domains import is_inexact
+from difftest.inputs.nans import bits_of, odd_nans
 from difftest.inputs.tensors import storage_of
 from difftest.program import TensorSpec
 from difftest.triage.features import layout_traits
@@ -68,6 +70,25 @@ class Writer:
         return [*self._dense(name, storage_of(tensor)), view]
 
     def _dense(self, name: str, tensor: Tensor) -> list[str]:
+        """`-nan` keeps its sign in f32 and f64. Any other NaN but the plain one is written as its bits."""
+        if not is_inexact(tensor.dtype):
+            return self._listed(name, tensor)
+        parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        size = parts.element_size()
+        # Libraries differ in the 8-bit NaN that they make of `nan`.
+        odd = parts.float().isnan() if size == 1 else odd_nans(parts.abs() if size >= 4 else parts)
+        places = odd.nonzero().tolist()
+        if len(places) > _MOST_EXCEPTIONS or (places and tensor.is_complex()):
+            return self._packed(name, tensor)
+        unsigned = f"{'torch' if self._is_torch else 'np'}.uint{8 * size}"
+        # Torch cannot store the upper half of u64.
+        kind, wrap = ("torch.int64", " - 2**64") if unsigned == "torch.uint64" else (unsigned, "")
+        return self._listed(name, tensor) + [
+            f"{name}.view({kind}){place or '[()]'} = {bits % 256**size:#x}{wrap * (bits < 0)}  # a NaN's bits"
+            for place, bits in zip(places, bits_of(parts)[odd].tolist(), strict=True)
+        ]
+
+    def _listed(self, name: str, tensor: Tensor) -> list[str]:
         module, make = ("torch", "torch.tensor") if self._is_torch else ("np", "np.array")
         shape, dtype, count = list(tensor.shape), self._dtype(tensor.dtype), tensor.numel()
         if not count:

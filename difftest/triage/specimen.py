@@ -13,8 +13,11 @@ from difftest.aten.dtypes import FP8
 from difftest.aten.shapes import Shapes
 from difftest.inputs import Draw, draw, draws
 from difftest.inputs.drawing import constants_of, constrained, saved
+from difftest.inputs.domains import is_inexact
+from difftest.inputs.nans import widened
 from difftest.inputs.scaling import elements
 from difftest.program import Program, format_program
+from difftest.program.printing import format_number
 from difftest.results import Result
 
 _REDRAWS = 3
@@ -95,9 +98,9 @@ def called_after(earlier: Sequence[Program], last: Program) -> Program:
 def numbers(tensor: Tensor) -> list[Any]:
     """The elements in row-major order, each with the fewest digits that give back its bits."""
     if not tensor.is_floating_point() or tensor.dtype in FP8:  # 450 would give back 448, and mislead
-        return list((tensor.to(torch.complex128) if tensor.is_complex() else tensor).flatten().tolist())
+        return list((widened(tensor) if is_inexact(tensor.dtype) else tensor).flatten().tolist())
     exact = tensor.flatten()
-    best = exact.double()
+    best = widened(exact)
     settled = ~exact.isfinite()
     for digits in range(1, 10):
         left = (~settled).nonzero().flatten()
@@ -109,7 +112,7 @@ def numbers(tensor: Tensor) -> list[Any]:
 
 def period(values: list[Any]) -> list[Any]:
     """The shortest start of the list, of up to 16 values, that gives it all by repeating; else the list."""
-    texts = list(map(repr, values))
+    texts = list(map(format_number, values))
     length = next((n for n in range(1, min(len(values) // 2, 16) + 1) if texts[n:] == texts[:-n]), len(values))
     return values[:length]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from difftest.aten import TORCH_DTYPES
 from difftest.inputs import Draw, draw
 from difftest.oracle.judge.elements import same_bits
 from difftest.program import DTYPES, parse_program
@@ -57,3 +58,27 @@ def test_written_inputs_keep_their_bits_and_layout(dtype):
         array = evaluated(specimen, "numpy")
         assert array.shape == tuple(tensor.shape)
         assert array.tobytes() == tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+
+NANS = {
+    "f64": [0xFFF8000000000000, 0x7FF8000000000123, 0xFFF0000000000001, 0x7FF8000000000000],
+    "f32": [0xFFC00000, 0x7FC00123, 0xFF800001, 0x7FC00000],
+    "c64": [0xFFC00000, 0x7FC00123, 0xFF800001, 0x7FC00000],
+    "f16": [0xFE00, 0x7E01, 0xFC01, 0x7E00],
+    "bf16": [0xFFC0, 0xFFFF, 0x7F81, 0x7FC0],
+    "f8e5m2": [0x7D, 0x7E, 0x7F, 0xFE],
+    "f8e4m3fn": [0x7F, 0xFF],
+}
+
+
+@pytest.mark.parametrize("dtype", NANS)
+@pytest.mark.parametrize("repeats", [1, 20])
+def test_a_nan_keeps_its_sign_and_payload(dtype, repeats):
+    size = 4 if dtype == "c64" else DTYPES[dtype].size
+    content = b"".join(bits.to_bytes(size, "little") for bits in NANS[dtype]) * repeats
+    tensor = torch.frombuffer(bytearray(content), dtype=TORCH_DTYPES[dtype])
+    program = parse_program(f"x = T([{len(tensor)}], {dtype})\nr = aten.clone.default(x)\nreturn r")
+    specimen = Specimen.of(program, [tensor])
+    assert same_bits(draw(parse_program(specimen.text()))[0], tensor)
+    assert same_bits(evaluated(specimen, "torch"), tensor)
+    assert evaluated(specimen, "numpy").tobytes() == content
