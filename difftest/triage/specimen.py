@@ -12,8 +12,8 @@ from difftest.aten import TORCH_DTYPES
 from difftest.aten.dtypes import FP8
 from difftest.aten.shapes import Shapes
 from difftest.inputs import Draw, draw, draws
-from difftest.inputs.drawing import constants_of, constrained, saved
 from difftest.inputs.domains import is_inexact
+from difftest.inputs.drawing import constants_of, constrained, saved
 from difftest.inputs.nans import widened
 from difftest.inputs.scaling import elements
 from difftest.program import Program, format_program

@@ -23,7 +23,7 @@ def test_another_nan_is_another_case_and_another_call():
 
 @pytest.mark.parametrize("value", ["nan(0x0)", "nan(5)", "nan()", f"nan(0x{'1' * 14})"])
 def test_a_bad_payload_is_refused(value):
-    with pytest.raises(ParseError, match="line 1: .* is no NaN"):
+    with pytest.raises(ParseError, match=r"line 1: .* is no NaN"):
         holding(value)
 
 
