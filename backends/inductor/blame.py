@@ -5,14 +5,19 @@ what it hands on is already wrong as eager's kernels run it.
 """
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import torch
+from torch._decomp import decomposition_table
 from torch._inductor import config
+from torch._inductor.decomposition import select_decomp_table
 
-from difftest.backend import Blame, OutOfBounds, Stage, turning_point
+from difftest.backend import Blame, OutOfBounds, Stage, torchs_decomposition, turning_point
 
 from ..common.blame import DYNAMO, Trials, fails_in_dynamo, only_with
 from ..common.models import graph_caches
@@ -35,8 +40,18 @@ _PASSES = ("pass", "pattern")
 
 def _blame(stage: Stage, detail: str, parts: Sequence[Part] = ()) -> Blame:
     # A whole pass does too many things for two failures in it to be one bug.
-    is_narrow = len(parts) == 1 and parts[0].kind != "pass"
-    return Blame(stage, detail, "pytorch-compile", str(parts[0]) if is_narrow else None)
+    if len(parts) != 1 or parts[0].kind == "pass":
+        return Blame(stage, detail, "pytorch-compile", cure=_either(parts) or None)
+    (part,) = parts
+    return Blame(stage, detail, "pytorch-compile", torchs_decomposition(part.name) if _is_torchs(part) else str(part))
+
+
+def _is_torchs(part: Part) -> bool:
+    """Whether it is a decomposition that Inductor takes from torch's own table."""
+    if part.kind != "decomposition" or not part.name.startswith("aten."):
+        return False
+    op = operator.attrgetter(part.name)(torch.ops)
+    return op in decomposition_table and select_decomp_table().get(op) is decomposition_table[op]
 
 
 def _either(parts: Sequence[Part]) -> str:
@@ -194,7 +209,7 @@ class Inquiry:
         for name, options in _CODEGEN_SWITCHES.items():
             is_same = found.code and _without_comments(self.survey(name, options).code) == _without_comments(found.code)
             if not is_same and self._fails(name, options=self._options | options) is False:
-                return f"{name} ({', '.join(f'{key}={value}' for key, value in options.items())})"
+                return name
         return None
 
     def _codegen(self, found: Survey, loops_are_right: bool, falling_back_cures: bool) -> Blame | None:
@@ -204,7 +219,11 @@ class Inquiry:
             return None
         guilty = self._lowerings(found) if falling_back_cures else []
         what = f"the code for {' or '.join(part.name for part in guilty)}" if guilty else "the generated code"
-        if cure:
-            return _blame("codegen", f"{what}: right with {cure}")
         why = "the lowered loops are right when interpreted" if loops_are_right else "it raises after lowering"
-        return _blame("codegen", f"{what}: {why}")
+        if cure:
+            options = ", ".join(f"{key}={value}" for key, value in _CODEGEN_SWITCHES[cure].items())
+            why = f"right with {cure} ({options})"
+        # The other switches are about how operators meet.
+        is_narrow = len(guilty) == 1 and cure == "vectorisation off"
+        culprit = f"the vector code for {guilty[0].name}" if is_narrow else None
+        return replace(_blame("codegen", f"{what}: {why}"), culprit=culprit, cure=cure)

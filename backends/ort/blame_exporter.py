@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from difftest.backend import Blame
+from difftest.backend import Blame, torchs_decomposition
 
 from .arrays import to_numpy
 from .caches import exporter_tables, reused_tables
@@ -92,7 +92,7 @@ def before_onnx(trial: Trial) -> Blame | None:
     for op in ops:
         without = partial(decomposed, partial(operator.ne, op))
         if trial.fails_in_torch(f"eager, after every decomposition but that of {op}", without) is False:
-            return exporter(culprit := f"torch's decomposition of {op}", culprit)
+            return exporter(torchs_decomposition(op), torchs_decomposition(op))
     return exporter("torch's decompositions")
 
 

@@ -45,7 +45,7 @@ from difftest.backend.triage import Blames, Lab, Reproduces, Script
 from difftest.digests import content_digest
 from difftest.program import Mode, Program, parse_programs
 from difftest.results import Result
-from difftest.results.blame import Blame, Stage
+from difftest.results.blame import Blame, Stage, torchs_decomposition
 from difftest.results.hello import Feature, Pass
 
 __all__ = [
@@ -108,6 +108,7 @@ __all__ = [
     "state_of",
     "summary",
     "to_graph",
+    "torchs_decomposition",
     "turning_point",
     "with_autocast",
     "with_backward",

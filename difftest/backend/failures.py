@@ -1,5 +1,6 @@
 """From a backend's exception to a verdict with a short reason."""
 
+import dis
 import errno
 import os
 import re
@@ -27,6 +28,9 @@ _QUOTED_SOURCE = re.compile(r"at \d+:\d+:\n.*\n *\^", re.DOTALL)
 _LONGEST = 500
 # A compiler removes what it had written, and a precompiled header is about this large.
 _LITTLE_ROOM = 2**29
+# They pass on what any operator or check raises.
+_GO_BETWEENS = re.compile(r"torch(\._ops|\._library\..*|\.utils\._stats)?|sympy\..*|contextlib")
+_GENERATED = "torch._inductor.runtime.compile_tasks."
 _OUR_PACKAGES = ("difftest", "difftest_backends")
 
 
@@ -100,6 +104,21 @@ def is_slip(error: BaseException) -> bool:
     return is_builtin and bool(modules) and str(modules[-1]).partition(".")[0] in _OUR_PACKAGES
 
 
+def _origin(error: BaseException) -> str | None:
+    """The line that raised it, unless that stands for much else: generated code, or a call of a native library."""
+    last, entry = None, error.__traceback__
+    while entry is not None:
+        last = last if _GO_BETWEENS.fullmatch(str(entry.tb_frame.f_globals.get("__name__"))) else entry
+        entry = entry.tb_next
+    if last is None:
+        return None
+    code, module = last.tb_frame.f_code, str(last.tb_frame.f_globals.get("__name__"))
+    is_native = type(error).__module__ != "builtins" and dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
+    if is_native or module.startswith(_GENERATED) or code.co_filename.startswith("<"):
+        return None
+    return None if module.partition(".")[0] in _OUR_PACKAGES else f"{module}:{last.tb_lineno}"
+
+
 def outcome_of(error: BaseException, phase: Phase) -> Outcome:
     message, transient = summary(error), is_transient(error)
     if isinstance(error, Declined | Unsupported):
@@ -115,6 +134,7 @@ def outcome_of(error: BaseException, phase: Phase) -> Outcome:
         phase=phase,
         exception=type(raised).__name__,
         message=message,
+        origin=None if isinstance(error, Failed) else _origin(raised),
         transient=transient,
         fatal=phase == "compiling",
     )

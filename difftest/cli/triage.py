@@ -76,7 +76,7 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
 
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # meta kernels warn of proposals that are then thrown away
-    work = Triage(folder, read_findings(folder), failures(run))
+    work = Triage(folder, read_findings(folder), failures(run.cases, run.results))
     if not work.pending:
         return
     identity = run.identity
@@ -102,7 +102,7 @@ def _work(folder: Path, run: StoredRun, budget: float, jobs: int | None, timeout
         now = {label: hello.versions for label, hello in pool.hellos.items()}
         if changed := differences({label: identity["versions"][label] for label in now}, now):
             complain(f"the libraries differ from the run's, in {'; '.join(changed)}")
-        kinds = len({(failure.kind, *failure.ops) for failure in work.pending})
+        kinds = len({(*failure.key[1:], *failure.ops) for failure in work.pending})
         jobs = jobs or (1 if settings.device == "cuda" else min(cores(), _MOST_JOBS))
         say(f"{len(work.pending):,} failure{'s' * (len(work.pending) != 1)} to explain")
         work.run(pool, min(jobs, kinds), budget, lambda f: say(f"{f.id}: {f.title} ({f.seconds:.0f} s)"))

@@ -38,7 +38,7 @@ _LEFT_OUT: tuple[str, ...] = (
     "threads",
     "error_profile",
 )
-_LEFT_OUT += ("budget", "floor_us", "eager_floor_us", "subject", "spread", "exception", "message", "fired")
+_LEFT_OUT += ("budget", "floor_us", "eager_floor_us", "subject", "spread", "exception", "message", "origin", "fired")
 _FIELDS = [each.name for each in fields(Result) if each.name not in _LEFT_OUT]
 
 
@@ -194,7 +194,7 @@ def findings(problems: Sequence[Problem], folder: Path) -> str:
     for finding in (problem.finding for problem in problems if problem.finding):
         paths = (folder_of(folder, finding) / name for name in (PROGRAM, SCRIPT, DRAFT))
         files = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
-        record = {key: value for key, value in asdict(finding).items() if key not in ("cases", "cause")}
+        record = {key: value for key, value in asdict(finding).items() if key not in ("cases", "signatures")}
         # Half a script would be worse than none.
         found[finding.id] = record | {
             "files": {name: text for name, text in files.items() if len(text) <= _LONGEST_TEXT}

@@ -36,6 +36,18 @@ class Blame:
     """Whose bug it is, which decides the form of the draft report."""
     culprit: str | None = None
     """Names a piece of code so narrow that two failures in it with one symptom are one bug, whatever their programs."""
+    cure: str | None = None
+    """The switch that cures it, where that is too broad to be a culprit."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the guilty code is torch's own, which other compilers run too."""
+        return self.stage == "eager" or (self.culprit or "").startswith(torchs_decomposition(""))
+
+
+def torchs_decomposition(op: object) -> str:
+    """The culprit that all adapters name alike."""
+    return f"torch's decomposition of {op}"
 
 
 @dataclass(frozen=True)

@@ -176,6 +176,7 @@ class Result(_Slotted):
     cpu_nodes: list[str] | None = None
     shared_through: Way | None = None
     fired: list[str] | None = None
+    origin: str | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

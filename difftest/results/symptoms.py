@@ -1,10 +1,11 @@
 """When two failures are the same failure, as far as their results can tell."""
 
+import enum
 import re
 from dataclasses import dataclass
 
 from difftest.results.records import Result
-from difftest.results.verdicts import STRUCTURAL, Kind, Verdict
+from difftest.results.verdicts import OUT_OF_BOUNDS, STRUCTURAL, Kind, Verdict
 
 VALUES = "values"
 
@@ -16,13 +17,59 @@ _INCIDENTAL = (
     (re.compile(r"[\[({](N|_|[, ])*[\])}]"), "[]"),
 )
 _TELLING = 160
+# What varies with the program's dtypes and operators, where the code that raises is the same.
+_PARTICULAR = (
+    (re.compile(r" target: .*| args\[0\]: .*| While executing .*"), ""),
+    (re.compile(r"<[^<>]*(<[^<>]*(<[^<>]*>[^<>]*)*>[^<>]*)*>(?=[:&'\u2019,) ])"), ""),
+    (re.compile(r"\boperator[-+*/%&|^~!<>=]+"), "operator"),
+    (
+        re.compile(
+            r"\b(torch\.|c10::|at::)?(u?int\d*(_t)?|b?float\d*\w*|(bf|fp)\d+\w*|complex\w*|bool|half|double|long"
+            r"|short|byte|char)\b",
+            re.IGNORECASE,
+        ),
+        "T",
+    ),
+)
+_REPEATED = re.compile(r"(.{20,}?)(; \1)+")
+_ESSENTIAL = 300
 
 
-def gist(message: str) -> str:
+def gist(message: str, length: int | None = _TELLING) -> str:
     """A compiler's error message without its numbers, names and paths."""
     for pattern, replacement in _INCIDENTAL:
         message = pattern.sub(replacement, message)
-    return message[:_TELLING]
+    return message[:length]
+
+
+def essence(message: str) -> str:
+    """Its gist, also without dtypes, C++ template arguments and the operands that it quotes."""
+    for pattern, replacement in _PARTICULAR:
+        message = pattern.sub(replacement, message)
+    return _REPEATED.sub(r"\1", gist(message, None))[:_ESSENTIAL]
+
+
+class Severity(enum.IntEnum):
+    """The worst first."""
+
+    WRONG_VALUES = enum.auto()
+    CRASH = enum.auto()
+    WRONG_STRUCTURE = enum.auto()
+    HANG = enum.auto()
+    ERROR = enum.auto()
+    SIGN_OF_ZERO = enum.auto()
+    STRIDES = enum.auto()
+
+
+# By a mismatch's sort, and else by verdict. Any other mismatch leaves wrong values behind.
+_SEVERITIES = {
+    **dict.fromkeys(["crash", OUT_OF_BOUNDS], Severity.CRASH),
+    **dict.fromkeys(["shape", "dtype", "aliasing", "absent gradient"], Severity.WRONG_STRUCTURE),
+    "timeout": Severity.HANG,
+    "error": Severity.ERROR,
+    "sign of zero": Severity.SIGN_OF_ZERO,
+    "strides": Severity.STRIDES,
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +89,10 @@ class Symptom:
             return cls(verdict, str(kind)) if is_apart else cls(verdict, VALUES, kind)
         # Corrupted memory kills a process by one signal now and by another later.
         return cls(verdict, gist(result.message or "") if verdict == "error" else "")
+
+    @property
+    def severity(self) -> Severity:
+        return _SEVERITIES.get(self.sort if self.verdict == "mismatch" else self.verdict, Severity.WRONG_VALUES)
 
     def resembles(self, other: "Symptom") -> bool:
         """The same but for the pattern of wrong values."""

@@ -1,116 +1,126 @@
 """Triage of a whole run: lanes take the failures that no finding explains yet."""
 
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from difftest.results.combining import may_have_corrupted
+from difftest.results.outcomes import Outcome
+from difftest.results.symptoms import Severity
 from difftest.runner.lane import Lane
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER
-from difftest.triage.findings import Finding, write_finding
-from difftest.triage.grouping import Cause, Failure
-from difftest.triage.investigate import Study, finding_of, study, write_up
+from difftest.triage.excerpts import by_excerpts
+from difftest.triage.findings import Finding
+from difftest.triage.grouping import Failure, may_share_cause
+from difftest.triage.investigate import finding_of, study, write_up
+from difftest.triage.ledger import Ledger
 from difftest.triage.probe import Probe
+
+# Of the budget for one reduction. An error's cause is known from its words, and strides matter least.
+_SHARES = {Severity.ERROR: 1 / 2, Severity.SIGN_OF_ZERO: 1 / 3, Severity.STRIDES: 1 / 3}
 
 
 class Triage:
-    def __init__(self, folder: Path, findings: Sequence[Finding], failures: Sequence[Failure]) -> None:
+    def __init__(self, folder: Path, findings: Sequence[Finding], failures: Iterable[Failure] = ()) -> None:
         """`findings` are those that the folder has already."""
-        self.folder, self.findings = folder, list(findings)
-        self._causes = {finding.id: Cause(**finding.cause) for finding in findings}
-        self._written = set(self._causes)
+        self.folder, self.ledger = folder, Ledger(folder, findings)
+        self.pending: list[Failure] = []
+        """The worst and then the smallest first."""
+        self.expects_more = False
+        """Whether idle lanes wait for further failures."""
         self._changed = threading.Condition()
         self._busy: list[Failure] = []
-        # A label may have come or gone since, and the finding's files must not be written again for that.
-        done = {(case, f.backend, f.verdict, self._causes[f.id].sort) for f in findings for case in f.cases}
-        self.pending = [each for each in failures if (each.case.id, *each.kind[:3]) not in done]
-        for finding in findings:
-            self._absorb(finding)
+        self._seen: set[object] = set()
+        self._is_stopped = False
+        self.add(failures)
 
-    def _peers(self, failure: Failure) -> list[Finding]:
-        return [f for f in self.findings if (f.backend, f.verdict, self._causes[f.id].sort, f.known) == failure.kind]
+    def add(self, failures: Iterable[Failure]) -> None:
+        with self._changed:
+            for failure in failures:
+                # Special values show again what ordinary ones do.
+                if failure.key not in self._seen and not self.ledger.has(failure):
+                    self.pending.append(failure)
+                self._seen.add(failure.key)
+            self.pending.sort(key=lambda failure: failure.order)
+            self._absorb()
 
-    def _join(self, finding: Finding, failure: Failure) -> None:
-        finding.cases.append(failure.case.id)
-        finding.models = sorted({*finding.models, *failure.case.models})
+    def stop(self) -> None:
+        """Take up no further failure."""
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify_all()
 
-    def _absorb(self, finding: Finding) -> None:
-        cause = self._causes[finding.id]
-        kind = (finding.backend, finding.verdict, cause.sort, finding.known)
-        left = []
-        for failure in self.pending:
-            # A failure that did not happen again says nothing about any that differ from it.
-            if failure.kind == kind and (
-                cause.explains(failure) if finding.reproduced else failure.look in cause.looks
-            ):
-                self._join(finding, failure)
-            else:
-                left.append(failure)
-        self.pending = left
-        finding.cause = asdict(cause)
-        if finding.id in self._written:
-            write_finding(self.folder, finding)
+    def _absorb(self) -> None:
+        before = None
+        while before != len(self.pending):  # one that is explained may have twins
+            before = len(self.pending)
+            self.pending = [failure for failure in self.pending if not self.ledger.absorb(failure)]
+        self.ledger.save()
+        self._changed.notify_all()
 
     def _take(self) -> Failure | None:
         """The next failure that none of those in other lanes is likely to explain."""
 
         def free() -> Failure | None:
-            busy = self._busy
-            return next(
-                (f for f in self.pending if not any(b.kind == f.kind and set(b.ops) <= set(f.ops) for b in busy)), None
-            )
+            return next((f for f in self.pending if not any(may_share_cause(b, f) for b in self._busy)), None)
 
         with self._changed:
-            self._changed.wait_for(lambda: free() or not self.pending)
-            if (failure := free()) is not None:
+            self._changed.wait_for(lambda: self._is_stopped or free() or not (self.pending or self.expects_more))
+            if (failure := None if self._is_stopped else free()) is not None:
                 self.pending.remove(failure)
                 self._busy.append(failure)
             return failure
 
-    def _file(self, found: Study, finding: Finding) -> Finding:
-        """The finding that the study belongs to: an earlier one, or else this."""
+    def _explain(self, failure: Failure, lane: Lane, pool: Pool, budget: float) -> Finding | None:
+        """Returns the finding, if it is a new one."""
+        label = failure.result.backend
+        probe = Probe(lane, label, pool.hellos[label].features)
         with self._changed:
-            self._busy.remove(found.failure)
-            same = (
-                peer
-                for peer in self._peers(found.failure)
-                if peer.reproduced
-                and finding.reproduced
-                and self._causes[peer.id].is_same(peer.blame, found.cause, found.blame, peer.verdict)
-            )
-            home = next(same, finding)
-            if home is finding:
-                self.findings.append(finding)
-                self._causes[finding.id] = found.cause
-            self._causes[home.id].learn(found.failure)
-            self._join(home, found.failure)
-            self._absorb(home)
-            self._changed.notify_all()
-            return home
+            suspects = self.ledger.suspects(failure)
+        home, rest = by_excerpts(failure, probe, suspects)
+        if home is not None:
+            with self._changed:
+                self.ledger.join(home, failure)
+            _tidy(lane, failure, Outcome(**vars(failure.result)))
+            return None
+        found = study(failure, probe, budget * _SHARES.get(failure.symptom.severity, 1), rest)
+        finding = finding_of(found, pool.hellos[EAGER].versions | pool.hellos[label].versions)
+        with self._changed:
+            is_new = not self.ledger.merge(finding, failure)
+        if is_new:
+            write_up(self.folder, found, finding, probe, pool.nursery, pool.hellos[EAGER])
+            with self._changed:
+                self.ledger.enter(finding, failure)
+        _tidy(lane, failure, found.outcome)
+        return finding if is_new else None
 
     def run(self, pool: Pool, jobs: int, budget: float, report: Callable[[Finding], None]) -> None:
         """`budget` is the seconds for one reduction. Each finding is stored as soon as it is done."""
 
         def work(lane: Lane) -> None:
             while (failure := self._take()) is not None:
-                label = failure.result.backend
-                probe = Probe(lane, label, pool.hellos[label].features)
-                found = study(failure, probe, budget)
-                finding = finding_of(found, pool.hellos[EAGER].versions | pool.hellos[label].versions)
-                if self._file(found, finding) is finding:
-                    write_up(self.folder, found, finding, probe, pool.nursery, pool.hellos[EAGER])
+                try:
+                    finding = self._explain(failure, lane, pool, budget)
+                except BaseException:
                     with self._changed:
-                        self._written.add(finding.id)
-                        write_finding(self.folder, finding)
+                        self.pending.append(failure)
+                        self.stop()
+                    raise
+                with self._changed:
+                    self._busy.remove(failure)
+                    self._absorb()
+                    if finding is not None:
                         report(finding)
-                # A faulty kernel may have damaged its process.
-                if found.outcome.verdict == "crash" or may_have_corrupted(found.outcome):
-                    lane.workers[label].stop()
-                for worker in lane.workers.values():
-                    worker.recycle()
-                    if failure.case.file:  # its code may have changed anything
-                        worker.stop()
 
         pool.each_lane(jobs, work)
+
+
+def _tidy(lane: Lane, failure: Failure, outcome: Outcome) -> None:
+    # A faulty kernel may have damaged its process.
+    if may_have_corrupted(outcome):
+        lane.workers[failure.result.backend].stop()
+    for worker in lane.workers.values():
+        worker.recycle()
+        if failure.case.file:  # its code may have changed anything
+            worker.stop()

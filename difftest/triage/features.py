@@ -11,6 +11,8 @@ from difftest.aten.tables import base_name
 from difftest.inputs.drawing import constrained
 from difftest.inputs.editing import recorded
 from difftest.program import DTYPES, Program, Symbol, TensorSpec, format_value
+from difftest.results.records import Subject
+from difftest.triage.causes import HUGE, INFINITY, NAN, SUBNORMAL
 
 _DTYPES = {
     "f16": ["16-bit floats"],
@@ -27,8 +29,8 @@ _DTYPES = {
     "f8e4m3fn": ["8-bit floats"],
     "f8e5m2": ["8-bit floats"],
 }
-_NAN, _INFINITY, _HUGE, _SUBNORMAL = "a NaN", "an infinity", "a huge value", "a subnormal"
-THEME_TRAITS = {"NaN": [_NAN], "infinities": [_INFINITY], "huge values": [_HUGE], "edge values": [_SUBNORMAL]}
+_VIEW, _POINTWISE = "a view", "pointwise"
+THEME_TRAITS = {"NaN": [NAN], "infinities": [INFINITY], "huge values": [HUGE], "edge values": [SUBNORMAL]}
 
 
 def default_of(parameter: torch.Argument) -> Any:
@@ -69,10 +71,10 @@ def value_traits(values: Tensor, dtype: torch.dtype | None = None) -> list[str]:
         return []
     size, limits = values.double().abs(), torch.finfo(dtype)
     found = {
-        _NAN: size.isnan(),
-        _INFINITY: size.isinf(),
-        _HUGE: size.isfinite() & (size > min(limits.max**0.5, 1 / limits.eps)),
-        _SUBNORMAL: (size > 0) & (size < limits.tiny),
+        NAN: size.isnan(),
+        INFINITY: size.isinf(),
+        HUGE: size.isfinite() & (size > min(limits.max**0.5, 1 / limits.eps)),
+        SUBNORMAL: (size > 0) & (size < limits.tiny),
     }
     return [trait for trait, places in found.items() if places.any()]
 
@@ -106,12 +108,34 @@ def traits(program: Program) -> set[str]:
 
 
 def outline(program: Program) -> list[str]:
-    """The operators, with those that only feed the last one named by their class: any of them would have done."""
+    """The operators, with views and pointwise ones named by their class: any of them would have done.
+
+    If that would name none, the last one that computes keeps its name.
+    """
 
     def kind(op: str) -> str:
         found = resolve(op)
         if found.is_view:
-            return "a view"
-        return "pointwise" if torch.Tag.pointwise in found.tags and not found._schema.is_mutable else base_name(op)
+            return _VIEW
+        if torch.Tag.pointwise not in found.tags:
+            return base_name(op)
+        return "a write" if found._schema.is_mutable else _POINTWISE
 
-    return [*(kind(call.op) for call in program.calls[:-1]), base_name(program.calls[-1].op)]
+    ops = [call.op for call in program.calls]
+    kinds = [kind(op) for op in ops]
+    if len(ops) == 1 or set(kinds) <= {_VIEW, _POINTWISE}:
+        last = max(range(len(ops)), key=lambda n: (kinds[n] != _VIEW, n))
+        kinds[last] = base_name(ops[last])
+    return sorted(set(kinds))
+
+
+def upstream(program: Program, subject: Subject | None) -> set[str]:
+    """The operators that can have had a part in the tensor that is wrong."""
+    if subject is None or subject["role"] != "output" or any(resolve(c.op)._schema.is_mutable for c in program.calls):
+        return {base_name(call.op) for call in program.calls}
+    needed, found = set(program.outputs[subject["position"] :][:1] or program.outputs), set()
+    for call in reversed(program.calls):
+        if needed & set(call.names):
+            needed |= set(call.uses)
+            found.add(base_name(call.op))
+    return found

@@ -11,7 +11,9 @@ from difftest.errors import UsageError
 from difftest.results import FINDINGS, Verdict
 from difftest.results.blame import Blame, Experiment
 from difftest.results.records import Where
+from difftest.results.symptoms import Symptom
 from difftest.store.export import replace_file
+from difftest.triage.causes import Signature, cause_id
 
 FORMAT_VERSION = 1
 FOLDER = "findings"
@@ -66,16 +68,26 @@ class Finding:
     reproducer: Confirmation = field(default_factory=Confirmation)
     versions: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
-    cause: dict[str, Any] = field(default_factory=dict)
+    cause: str = ""
+    """The id that findings with one root cause share."""
+    like: str | None = None
+    """The finding that explains these cases, if none of them was reduced. The blame and the files are that one's."""
+    simulated: bool = False
+    signatures: list[Signature] = field(default_factory=list)
     """What grouping knows of it. This is no interface."""
     format: int = FORMAT_VERSION
+
+    @property
+    def symptom(self) -> Symptom:
+        return Symptom(self.verdict, self.signatures[0].sort if self.signatures else "")
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """New before known, then by severity, then by the models and cases that they touch."""
 
     def rank(f: Finding) -> tuple[Any, ...]:
-        return not f.reproduced, f.known is not None, FINDINGS.index(f.verdict), -len(f.models), -len(f.cases), f.id
+        reach = (f.like is not None, -len(f.models), -len(f.cases))
+        return not f.reproduced, f.known is not None, f.symptom.severity, *reach, f.id
 
     return sorted(findings, key=rank)
 
@@ -96,6 +108,16 @@ def copy_findings(runs: Iterable[Path], folder: Path) -> None:
                 shutil.copytree(folder_of(run, finding), folder_of(folder, finding))
 
 
+def _read_cause(record: dict[str, Any]) -> None:
+    """Earlier releases kept the one signature under `cause`."""
+    stored = record.get("cause")
+    signatures = [stored] if stored and isinstance(stored, dict) else record.get("signatures", ())
+    record["signatures"] = found = [Signature(**each) for each in signatures]
+    if not stored or not isinstance(stored, str):
+        about = (record["backend"], record["verdict"], record["blame"])
+        record["cause"] = cause_id(*about, found[0]) if found else record["id"]
+
+
 def read_findings(run: Path) -> list[Finding]:
     """Ranked. A folder without its record is one that an interrupted triage did not finish."""
     names = {each.name for each in fields(Finding)}
@@ -108,6 +130,7 @@ def read_findings(run: Path) -> list[Finding]:
                 raise UsageError(f"{path} {cause}")
             record["id"], record["blame"] = path.parent.name, Blame(**record["blame"])
             record["experiments"] = [Experiment(**each) for each in record.get("experiments", ())]
+            _read_cause(record)
             found.append(Finding(**{key: record[key] for key in names & record.keys()}))
             if found[-1].verdict not in FINDINGS:
                 raise ValueError(f"{found[-1].verdict!r} is no verdict of a finding")

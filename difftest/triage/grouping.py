@@ -1,33 +1,31 @@
-"""Which failing results have one cause.
+"""A run's failures, and what can be said of their causes without an experiment.
 
-The smallest unexplained failure is reduced and blamed. What is left of it is what that cause needs, and so it explains
-every failure with the same symptom that has all of that. One that lacks any of it is reduced in its turn, and joins an
-earlier finding only if it comes down to the same thing.
+The worst and smallest unexplained failure is reduced and blamed. What is left of it is what that cause needs: its
+signature. A failure that no signature explains is reduced in its turn.
 """
 
+import functools
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from difftest.aten import InvalidCall
 from difftest.aten.tables import base_name
 from difftest.inputs import NotRunnable, prepare
 from difftest.program import Program, parse_program
 from difftest.results import FINDINGS, CaseRecord, Result, Verdict
-from difftest.results.blame import Blame
-from difftest.results.symptoms import Symptom
-from difftest.results.verdicts import STRUCTURAL
-from difftest.store import StoredRun
-from difftest.triage.features import THEME_TRAITS, outline, traits, value_traits
+from difftest.results.symptoms import VALUES, Symptom, essence
+from difftest.settings import EAGER
+from difftest.triage.causes import HUGE, INFINITY, NAN, SUBNORMAL, Signature, compiler_of, variants_of
+from difftest.triage.features import THEME_TRAITS, outline, traits, upstream, value_traits
 from difftest.triage.passes import SMALL
 from difftest.triage.patterns import UNTOLD, compatible, pattern
 from difftest.triage.reducer import Reducer
-
-# An error message of this length says more about its cause than the operator does.
-_TELLING_MESSAGE = 60
+from difftest.triage.specimen import Specimen
 
 
-@dataclass
+@dataclass(eq=False)
 class Failure:
     """One way in which one backend fails on one case."""
 
@@ -39,111 +37,122 @@ class Failure:
     theme: str
     ops: list[str]
     traits: list[str]
+    upstream: set[str]
+    """Those of its operators that lead to what is wrong."""
 
     @property
-    def kind(self) -> tuple[str, Verdict, str, str | None]:
-        return self.result.backend, self.symptom.verdict, self.symptom.sort, self.result.known
+    def key(self) -> tuple[str, str, Verdict, str]:
+        return self.case.id, self.result.backend, self.symptom.verdict, self.symptom.sort
 
     @property
+    def order(self) -> tuple[int, ...]:
+        """New before known, the worst and then the smallest first, and a compiler before its variants."""
+        result, size = self.result, (len(self.program.calls), len(self.traits), self.result.elements or 0)
+        plainness = (result.backend != EAGER, len(variants_of(result.backend)), result.simulated)
+        return result.known is not None, self.symptom.severity, *plainness, *size
+
+    @functools.cached_property
     def look(self) -> str:
         """Failures that look alike in every way are not reduced twice."""
         return hashlib.sha256(repr((self.pattern, self.theme, self.ops, self.traits)).encode()).hexdigest()[:12]
 
+    @functools.cached_property
+    def twin(self) -> str:
+        """It is equal for backends that fail on one case in just the same way, down to the wrong value."""
+        result = self.result
+        return repr((self.case.id, result.verdict, self.symptom.sort, result.draw, result.subject, result.worst))
 
-def failures(run: StoredRun) -> list[Failure]:
-    """The worst and then the smallest first."""
-    found: dict[tuple[str, str, str, str], Failure] = {}
-    for failure in _failures(run):
-        # Special values show again what ordinary ones do.
-        found.setdefault((failure.case.id, *failure.kind[:3]), failure)
+    @functools.cached_property
+    def message(self) -> str:
+        return essence(self.result.message or "") if self.result.verdict == "error" else ""
 
-    def order(f: Failure) -> tuple[int, int, int, int]:
-        return FINDINGS.index(f.symptom.verdict), len(f.program.calls), len(f.traits), f.result.elements or 0
+    def raises_as(self, signature: Signature) -> bool:
+        """Whether the same line raises the same words."""
+        origin = self.result.origin
+        return origin is not None and (origin, self.message) == (signature.origin, signature.message)
 
-    return sorted(found.values(), key=order)
-
-
-def _failures(run: StoredRun) -> Iterator[Failure]:
-    for result in sorted(run.results, key=lambda result: result.values != "normal"):
-        if result.verdict not in FINDINGS:
-            continue
-        case = run.cases[result.case]
-        theme = (result.draw or "ordinary").partition(" in ")[0]
-        if case.file is not None:
-            # Until it is reduced, a model is like nothing but itself in its other mode.
-            ops, stage = [f"{case.name} {case.file}"], str(result.where and result.where["stage"])
-            yield Failure(case, result, Program((), (), ()), Symptom.of(result), pattern(result), theme, ops, [stage])
-            continue
-        program = parse_program(case.program)
-        try:
-            prepared = prepare(program, result.device, result.dtype, None).dense()
-            runnable = (prepared.resized if (result.call or 0) > program.times_called else prepared).program
-            has = traits(runnable) | set(THEME_TRAITS.get(theme, ()))
-        except (InvalidCall, NotRunnable):  # another torch made the run
-            runnable, has = program, set()
-        ops = sorted({base_name(call.op) for call in runnable.calls})
-        symptom = Symptom.of(result)
-        yield Failure(case, result, program, symptom, pattern(result), theme, ops, sorted(has))
+    def name_for(self, ops: Sequence[str]) -> str:
+        """The id of a finding that starts from this failure, and comes down to these calls."""
+        last = base_name(ops[-1]) if ops else self.case.name or "a model"
+        stem = re.sub(r"[^a-z0-9]+", "-", f"{self.result.backend.partition(':')[0]} {last}".lower()).strip("-")
+        return f"{stem}-{hashlib.sha256(repr((self.key[0], self.key[1:])).encode()).hexdigest()[:6]}"
 
 
-@dataclass
-class Cause:
-    """Stored in a finding, so its fields are plain."""
-
-    sort: str
-    pattern: str
-    ops: list[str]
-    outline: list[str]
-    traits: list[str]
-    least: int
-    """The elements that it needs, if they are many."""
-    themes: list[str] = field(default_factory=list)
-    looks: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, reducer: Reducer, finished: bool) -> "Cause":
-        reduced, program = reducer.best, reducer.best.program
-        has = traits(reduced.whole) | {trait for name in reduced.free for trait in value_traits(reduced.values[name])}
-        ops = sorted({base_name(call.op) for call in program.calls})
-        is_large = finished and any(spec.numel > SMALL for _, spec in program.inputs)
-        least = reduced.elements if is_large else 0
-        return cls(reducer.symptom.sort, reducer.pattern, ops, outline(program), sorted(has), least)
-
-    @classmethod
-    def unreduced(cls, failure: Failure) -> "Cause":
-        return cls(failure.symptom.sort, failure.pattern, failure.ops, failure.ops, failure.traits, 0)
-
-    def explains(self, failure: Failure) -> bool:
-        """For a failure of the same backend, verdict and sort."""
-        return failure.look in self.looks or (
-            compatible(self.pattern, failure.pattern)
-            and failure.theme in self.themes
-            and set(self.ops) <= set(failure.ops)
-            and set(self.traits) <= set(failure.traits)
-            and (failure.result.elements or 0) >= self.least
-        )
-
-    def learn(self, failure: Failure) -> None:
-        """A failure that was reduced to this cause."""
-        self.themes = sorted({*self.themes, failure.theme})
-        self.looks.append(failure.look)
-        if self.pattern == UNTOLD:
-            self.pattern = failure.pattern
-
-    def is_same(self, blame: Blame, other: "Cause", theirs: Blame, verdict: Verdict) -> bool:
-        """For two reductions of the same backend, verdict and sort."""
-        if blame.stage != theirs.stage or not compatible(self.pattern, other.pattern):
-            return False
-        if blame.culprit and theirs.culprit and blame.culprit != theirs.culprit:
-            return False
-        alike = self.traits == other.traits and bool(self.least) == bool(other.least)
-        if blame.culprit and theirs.culprit:
-            return verdict != "mismatch" or self.sort in STRUCTURAL or _needs(self) == _needs(other)
-        if verdict == "error":
-            return self.outline == other.outline or len(self.sort) >= _TELLING_MESSAGE
-        return alike and self.outline == other.outline
+def failures(cases: Mapping[str, CaseRecord], results: Iterable[Result]) -> list[Failure]:
+    """Those on ordinary values first."""
+    failing = sorted((r for r in results if r.verdict in FINDINGS), key=lambda result: result.values != "normal")
+    return [_failure(cases[result.case], result) for result in failing]
 
 
-def _needs(cause: Cause) -> list[str]:
-    """Its traits, but for arguments, whose names belong to an operator."""
-    return [trait for trait in cause.traits if "." not in trait]
+def _failure(case: CaseRecord, result: Result) -> Failure:
+    about = (Symptom.of(result), pattern(result), (result.draw or "ordinary").partition(" in ")[0])
+    if case.file is not None:
+        # Until it is reduced, a model is like nothing but itself in its other mode.
+        ops, stage = [f"{case.name} {case.file}"], str(result.where and result.where["stage"])
+        return Failure(case, result, Program((), (), ()), *about, ops, [stage], set(ops))
+    program = parse_program(case.program)
+    try:
+        prepared = prepare(program, result.device, result.dtype, None).dense()
+        runnable = (prepared.resized if (result.call or 0) > program.times_called else prepared).program
+        has, leading = traits(runnable) | set(THEME_TRAITS.get(about[2], ())), upstream(runnable, result.subject)
+    except (InvalidCall, NotRunnable):  # another torch made the run
+        runnable, has, leading = program, set(), set()
+    ops = sorted({base_name(call.op) for call in runnable.calls})
+    return Failure(case, result, program, *about, ops, sorted(has), leading)
+
+
+def specimen_traits(specimen: Specimen) -> set[str]:
+    return traits(specimen.whole) | {trait for name in specimen.free for trait in value_traits(specimen.values[name])}
+
+
+def unreduced(failure: Failure) -> Signature:
+    found = Signature(failure.symptom.sort, failure.pattern, failure.ops, failure.ops, failure.traits, 0)
+    found.message, found.origin = failure.message, failure.result.origin
+    return found
+
+
+def signature_of(failure: Failure, reducer: Reducer, finished: bool) -> Signature:
+    found, reduced, program = unreduced(failure), reducer.best, reducer.best.program
+    found.pattern, found.traits = reducer.pattern, sorted(specimen_traits(reduced))
+    found.ops, found.outline = sorted({base_name(call.op) for call in program.calls}), outline(program)
+    found.least = reduced.elements if finished and any(spec.numel > SMALL for _, spec in program.inputs) else 0
+    return found
+
+
+def learn(signature: Signature, failure: Failure) -> None:
+    """A failure that was reduced to it."""
+    signature.themes = sorted({*signature.themes, failure.theme})
+    signature.looks.append(failure.look)
+    if signature.pattern == UNTOLD:
+        signature.pattern = failure.pattern
+
+
+def fits_values(signature: Signature, failure: Failure, are_seen: bool = False) -> bool:
+    """Whether the failure's values are of a kind that brings out the cause. Traits name only some such kinds."""
+    is_named = are_seen and not {NAN, INFINITY, HUGE, SUBNORMAL}.isdisjoint(signature.traits)
+    return signature.sort != VALUES or is_named or failure.theme in signature.themes
+
+
+def is_evident(signature: Signature, failure: Failure) -> bool:
+    """Whether a failure with its symptom has all that the cause needs, and no operator that could be guilty instead."""
+    if signature.sort == "strides":
+        return set(signature.ops) <= failure.upstream
+    return (
+        signature.ops == failure.ops
+        and compatible(signature.pattern, failure.pattern)
+        and fits_values(signature, failure)
+        and set(signature.traits) <= set(failure.traits)
+        and (failure.result.elements or 0) >= signature.least
+        and signature.origin in (None, failure.result.origin)
+    )
+
+
+def may_share_cause(first: Failure, second: Failure) -> bool:
+    """Whether the second had better wait until the first is explained."""
+    if first.twin == second.twin:
+        return True
+    if compiler_of(first.result.backend) != compiler_of(second.result.backend):
+        return False
+    if first.result.origin is not None:
+        return (first.result.origin, first.message) == (second.result.origin, second.message)
+    return first.symptom.resembles(second.symptom) and first.upstream <= second.upstream

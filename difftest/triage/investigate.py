@@ -1,7 +1,5 @@
 """One failure, from its stored result to a finding's folder."""
 
-import hashlib
-import re
 import time
 import traceback
 from collections.abc import Mapping
@@ -23,9 +21,10 @@ from difftest.results.verdicts import OUT_OF_BOUNDS
 from difftest.settings import EAGER
 from difftest.store.export import replace_file
 from difftest.triage import reproducer
+from difftest.triage.causes import Signature, cause_id
 from difftest.triage.draft import draft
 from difftest.triage.findings import DRAFT, NEEDS_CARD, PROGRAM, SCRIPT, Finding, Reduction, folder_of
-from difftest.triage.grouping import Cause, Failure
+from difftest.triage.grouping import Failure, signature_of, unreduced
 from difftest.triage.model_probe import ModelProbe
 from difftest.triage.passes import reduce
 from difftest.triage.probe import Probe
@@ -52,7 +51,7 @@ class Study:
     """What reducing and blaming a failure showed."""
 
     failure: Failure
-    cause: Cause
+    signature: Signature
     outcome: Outcome
     specimen: Specimen | None = None
     """None if the failure did not happen again."""
@@ -69,7 +68,7 @@ class Study:
         return self.specimen is not None or self.model is not None
 
 
-def _as_it_ran(failure: Failure, probe: Probe) -> list[Specimen]:
+def as_it_ran(failure: Failure, probe: Probe) -> list[Specimen]:
     """The case up to each of its calls, with the one that is known to have failed first."""
     result = failure.result
     prepared = prepare(failure.program, result.device, result.dtype, result.budget)
@@ -82,12 +81,13 @@ def _as_it_ran(failure: Failure, probe: Probe) -> list[Specimen]:
     return [Specimen.of(calls[number], drawn[number], calls[:number]) for number in order]
 
 
-def study(failure: Failure, probe: Probe, budget: float) -> Study:
+def study(failure: Failure, probe: Probe, budget: float, rest: Specimen | None = None) -> Study:
+    """`rest` is a part of the case that is known to fail."""
     started = time.monotonic()
     if failure.case.file is not None:
         return _study_model(failure, probe, budget, started)
     try:
-        specimens = _as_it_ran(failure, probe)
+        specimens = [rest] if rest else as_it_ran(failure, probe)
     except (InvalidCall, NotRunnable) as error:
         return _not_again(failure, Outcome("skipped", str(error)), started)
     for attempt in range(max(_TRIES, len(specimens))):
@@ -110,7 +110,7 @@ def _study_model(failure: Failure, probe: Probe, budget: float, started: float) 
     for specimen in model.specimens():
         if (outcome := probe.run(specimen)).verdict == failure.symptom.verdict:
             return _reduced(failure, probe, specimen, outcome, budget, started)
-    found = Study(failure, Cause.unreduced(failure), model.outcome, started=started, model=model)
+    found = Study(failure, unreduced(failure), model.outcome, started=started, model=model)
     found.reduction = {"finished": True, "calls": list(model.drop_calls())}
     found.blame, found.notebook = model.blame()
     found.outcome = model.outcome
@@ -129,8 +129,7 @@ def _reduced(
     except Exception:  # what has been reached so far is still worth a finding
         finished, fault = False, traceback.format_exc()
     best = reducer.best
-    found = Study(failure, Cause.of(reducer, finished), reducer.outcome, best, started=started)
-    found.cause.sort = failure.symptom.sort
+    found = Study(failure, signature_of(failure, reducer, finished), reducer.outcome, best, started=started)
     found.outcome.flaky = outcome.flaky
     found.needs = list(dict.fromkeys(reducer.needs.values()))
     found.reduction = {
@@ -149,7 +148,7 @@ def _not_again(failure: Failure, outcome: Outcome, started: float) -> Study:
     now = outcome.verdict + (f" ({outcome.reason})" if outcome.reason else "")
     blame = Blame(detail=f"it did not happen again in {_TRIES} tries: the verdict is now {now}")
     stored = Outcome(**vars(failure.result))
-    return Study(failure, Cause.unreduced(failure), stored, blame=blame, started=started)
+    return Study(failure, unreduced(failure), stored, blame=blame, started=started)
 
 
 def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
@@ -160,11 +159,9 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
     subject = found.outcome.subject
     does = "gives wrong gradients" if symptom.sort == VALUES and subject and subject["role"] == "gradient" else does
     what = names[0] if len(names) == 1 else f"{', '.join(names[:-1][-3:])} then {names[-1]}"
-    digest = hashlib.sha256(repr((found.failure.case.id, found.failure.kind[:3])).encode()).hexdigest()[:6]
-    stem = re.sub(r"[^a-z0-9]+", "-", f"{result.backend.partition(':')[0]} {names[-1]}".lower()).strip("-")
     device = "a simulated GPU" if result.simulated else result.device.upper()
     return Finding(
-        id=f"{stem}-{digest}",
+        id=found.failure.name_for([call.op for call in program.calls]),
         backend=result.backend,
         verdict=symptom.verdict,
         title=f"{result.backend} {does} for {what} on {device}",
@@ -179,6 +176,9 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
         known=result.known,
         reduction=found.reduction,
         versions=dict(versions),
+        cause=cause_id(result.backend, symptom.verdict, found.blame, found.signature, result.simulated),
+        signatures=[found.signature],
+        simulated=result.simulated,
     )
 
 

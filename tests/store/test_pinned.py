@@ -10,7 +10,6 @@ from difftest.sources import load
 from difftest.sources.values import read_values
 from difftest.store.changes import Comparison
 from difftest.triage.findings import read_findings
-from difftest.triage.grouping import Cause
 
 PINNED = Path(__file__).parent / "pinned"
 
@@ -18,8 +17,10 @@ PINNED = Path(__file__).parent / "pinned"
 def test_a_finding_keeps_every_field_and_its_cause():
     (finding,) = read_findings(PINNED)
     stored = json.loads((PINNED / "findings" / finding.id / "finding.json").read_text())
-    assert {key: asdict(finding)[key] for key in stored} == stored
-    assert Cause(**finding.cause).ops == ["neg"]
+    now = asdict(finding)
+    for old, new in ((stored.pop("cause"), now["signatures"][0]), (stored.pop("blame"), now["blame"]), (stored, now)):
+        assert {key: new[key] for key in old} == old
+    assert finding.cause.startswith("inductor-values-")
 
 
 def test_a_comparison_keeps_every_field():

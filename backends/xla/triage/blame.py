@@ -5,7 +5,7 @@ from functools import partial
 
 from torch._ops import OpOverload
 
-from difftest.backend import Blame, Lab
+from difftest.backend import Blame, Lab, torchs_decomposition
 
 from ..compile import Options
 from ..decompositions import OURS
@@ -69,7 +69,7 @@ def _decomposing(lab: Lab, variants: Variants) -> Blame:
         if lab.result.subject and lab.result.subject["role"] == "gradient":  # torch promises only the values
             detail = f"difftest differentiates torch's decomposition of {op}: {_OURS}"
             return Blame("difftest", detail, "difftest", f"our derivative of {op}")
-        return Blame("decomposition", f"torch's decomposition of {op}", "pytorch", f"decomposition of {op}")
+        return Blame("decomposition", torchs_decomposition(op), "pytorch", torchs_decomposition(op))
     if lab.fails("the program in eager", variants.eager) is not False:
         return Blame(detail="the program fails in eager too, so eager cannot check the stages before XLA")
     suspects = [*(f"decomposition of {op}" for op in expanded if op not in separable), "functionalisation"]
@@ -123,7 +123,9 @@ def _within_xla(lab: Lab, variants: Variants, is_certain: bool) -> Blame:
         if answer:
             # Disabling a pass can also hide the fault of an earlier one, by sending its result down another path.
             doubt = f"; it follows {', '.join(needed)}, which cannot be disabled" if needed else ""
-            return Blame("hlo-pass", f"XLA's pass {name}: the result is right when it is disabled{doubt}", "jax")
+            return Blame(
+                "hlo-pass", f"XLA's pass {name}: the result is right when it is disabled{doubt}", "jax", cure=name
+            )
         needed += [name] * (answer is None)
     if not is_certain:
         return Blame(detail="no HLO pass explains it, and NumPy cannot tell difftest's rules from XLA's code")

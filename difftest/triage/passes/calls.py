@@ -65,7 +65,7 @@ def drop_calls(reducer: Reducer) -> None:
             topic = f"drop_calls {call.op} {call.names}" if is_telling else ""
             tensors = {name: value for name, value in known[1].items() if isinstance(value, Tensor)}
             for bypass in (True, False):
-                smaller = _without(best.program, best.shapes, removed, known[1], bypass)
+                smaller = without(best.program, best.shapes, removed, known[1], bypass)
                 answer = reducer.attempt(smaller, topic, f"only with {call.op} in the same graph", tensors)
                 if answer is Answer.OTHER and removed.stop >= len(best.program.calls):
                     answer = reducer.attempt_start(smaller)
@@ -76,7 +76,7 @@ def drop_calls(reducer: Reducer) -> None:
         length = min(length - 1, (length + 1) // 2, len(reducer.best.program.calls) - 1)
 
 
-def _without(
+def without(
     program: Program, shapes: Shapes, removed: Collection[int], values: Mapping[str, Any], bypass: bool
 ) -> Program | None:
     """Each result of a removed call becomes an input, or with `bypass`, an operand of the same shape and dtype."""

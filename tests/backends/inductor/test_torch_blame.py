@@ -122,7 +122,7 @@ def test_a_lowering_that_raises_only_with_dynamic_shapes(monkeypatch):
 def test_vector_code(monkeypatch):
     monkeypatch.setattr(CppVecOverrides, "sin", CppVecOverrides.cos)
     blame = blame_of()
-    assert (blame.stage, blame.culprit) == ("codegen", None)
+    assert (blame.stage, blame.culprit) == ("codegen", "the vector code for aten.sin.default")
     assert blame.detail == "the code for aten.sin.default: right with vectorisation off (cpp.simdlen=1)"
 
 
