@@ -6,18 +6,21 @@ They sit behind private names. A name that this torch lacks is left alone, and e
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses import fake_impls
+from torch.export import exported_program
 
 _EXPORTER = "torch.onnx._internal.exporter"
 _REGISTRY = (f"{_EXPORTER}._registration", "ONNXRegistry", "from_torchlib")
 _DECOMPOSITIONS = (f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")
 _COMPOSITES = ("torch._export.utils", "_materialize_cpp_cia_ops")
 _PRESERVABLE = ("torch._export.utils", "_check_valid_to_preserve")
+_OVERRIDE = "_override_composite_implicit_decomp"
 
 
 def _owner(path: tuple[str, ...]) -> Any:
@@ -50,6 +53,53 @@ def _memoised(path: tuple[str, ...]) -> Callable[..., Any] | None:
     return lookup
 
 
+_Tables = list[tuple[dict[Any, Any], Callable[..., Any] | None]]
+
+
+def _tables(ops: Iterable[OpOverload]) -> _Tables:
+    """Each operator's Python kernels, and its rule for fake tensors."""
+    return [(op.py_kernels.copy(), fake_impls.op_implementations_dict.get(op)) for op in ops]
+
+
+def _put(ops: Iterable[OpOverload], tables: _Tables) -> None:
+    for op, (kernels, fake) in zip(ops, tables, strict=True):
+        op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+        if fake is None:
+            fake_impls.op_implementations_dict.pop(op, None)
+        else:
+            fake_impls.op_implementations_dict[op] = fake
+
+
+@functools.cache
+def _replayed(override: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For each export, torch swaps a dozen kernels of every composite operator, one by one, and swaps them back.
+
+    The tables that it leaves are noted. When it would start from the same ones again, they are put in whole.
+    """
+    noted: list[tuple[object, _Tables, _Tables]] = []
+
+    @contextlib.contextmanager
+    def replay(decompositions: dict[OpOverload, Any]) -> Iterator[None]:
+        ops = list(decompositions)
+        start = (list(decompositions.items()), _tables(ops))
+        if noted and noted[0][0] == start:
+            _, inside, after = noted[0]
+            _put(ops, inside)
+            try:
+                yield
+            finally:
+                _put(ops, after)
+        else:
+            with override(decompositions):
+                inside = _tables(ops)
+                yield
+            noted[:] = [(start, inside, _tables(ops))]
+
+    return replay
+
+
 class _Unchecked:
     """Stands in for `Callable` in annotations that torch evaluates some 10,000 times in every export."""
 
@@ -69,6 +119,9 @@ def reused_tables() -> Iterator[None]:
                 owner, name = _owner(path), path[-1]
                 stack.callback(setattr, owner, name, vars(owner)[name])
                 setattr(owner, name, staticmethod(lookup) if isinstance(owner, type) else lookup)
+        if hasattr(exported_program, _OVERRIDE) and hasattr(fake_impls, "op_implementations_dict"):
+            replay = _replayed(getattr(exported_program, _OVERRIDE))
+            stack.enter_context(mock.patch.object(exported_program, _OVERRIDE, replay))
         if hasattr(torch._ops, "Callable"):
             stack.enter_context(mock.patch.object(torch._ops, "Callable", _Unchecked()))
         yield
