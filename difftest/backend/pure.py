@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -49,6 +48,8 @@ class Pure(torch.nn.Module):
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    import ml_dtypes  # it takes most of a second to load
+
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype)
     dense.view(tensor.shape).copy_(tensor)
     name = str(tensor.dtype).removeprefix("torch.")

@@ -143,6 +143,7 @@ def run(
         validator: select.Validator = pool.problems
         if reuse is not None:
             pool.remembered, validator = reuse.hellos(), functools.partial(reuse.problems, pool.problems)
+        pool.start_early()
         ops = None if fuzzing else op
         chosen = models or select.choose(
             traces, ops, model, case, most, seed, skip_invalid, validator, ("eval",) if fuzzing else modes

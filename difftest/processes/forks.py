@@ -1,6 +1,7 @@
 """Starting workers as copies of one process that has imported torch, which saves each of them seconds.
 
-That process, the template, runs no operator and starts no thread, so a copy is as a new process would be.
+That process, the template, runs no operator and starts no thread, so a copy is as a new process would be. A copy
+that has started its backend, and has no thread either, may become the template of that backend's workers.
 docs/architecture.md says why `multiprocessing`'s forkserver cannot take its place.
 """
 
@@ -16,7 +17,6 @@ import subprocess
 import sys
 import threading
 import time
-from typing import NoReturn
 
 import psutil
 
@@ -63,6 +63,11 @@ class Forked:
             time.sleep(0.002)
         return status
 
+    def kill(self) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
     def _has_news(self) -> bool:
         poller = select.poll()
         poller.register(self._channel, select.POLLIN)
@@ -76,9 +81,9 @@ class Forked:
 
 
 class Template:
-    """The coordinator's handle on a process that runs `main`."""
+    """The coordinator's handle on a process that makes copies of itself."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
+    def __init__(self, process: "subprocess.Popen[bytes] | Forked", control: socket.socket) -> None:
         self._process = process
         self._control = control
         self._mutex = threading.Lock()
@@ -107,14 +112,16 @@ def _prepare() -> None:
     gc.disable()
     for name in _MODULES:
         importlib.import_module(name)
+    if tqdm := sys.modules.get("tqdm"):
+        # Torch's unseen progress bars would start a thread, and make a lock that a killed copy could leave taken.
+        tqdm.tqdm.monitor_interval = 0
+        tqdm.tqdm.set_lock(threading.RLock())
     gc.freeze()
     gc.enable()
 
 
-def _become_worker(connection: int, log: int, channel: socket.socket) -> NoReturn:
+def _become_worker(log: int, channel: socket.socket) -> None:
     import torch
-
-    from difftest.worker.main import serve
 
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -125,15 +132,10 @@ def _become_worker(connection: int, log: int, channel: socket.socket) -> NoRetur
         os.dup2(log, stream)
     os.close(log)
     torch.default_generator.seed()
-    serve(connection)
 
 
-def main() -> None:
-    """The template. It ends at once if it is not safe to copy, and the workers are then started afresh."""
-    control = socket.socket(fileno=int(sys.argv[2]))
-    _prepare()
-    if len(os.listdir("/proc/self/task")) > 1:
-        os._exit(1)
+def _make_copies(control: socket.socket) -> int:
+    """It returns only in a copy, with the connection that the copy is to serve."""
     channels: dict[int, socket.socket] = {}
 
     def reap(*_: object) -> None:
@@ -149,9 +151,24 @@ def main() -> None:
         if (pid := os.fork()) == 0:
             for other in (control, *channels.values()):
                 other.close()
-            _become_worker(connection, log, channel)
+            _become_worker(log, channel)
+            return connection
         channels[pid] = channel
         os.close(connection)
         os.close(log)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     os._exit(0)
+
+
+def main() -> None:
+    """The first template. It ends at once if it is not safe to copy, and the workers are then started afresh."""
+    descriptor = int(sys.argv[2])
+    _prepare()
+    if len(os.listdir("/proc/self/task")) > 1:
+        os._exit(1)
+    from difftest.worker.main import Server
+
+    server = Server()
+    while True:
+        descriptor = _make_copies(socket.socket(fileno=descriptor))
+        server.serve(descriptor)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,24 @@ def _command(module: str, descriptor: int) -> list[str]:
     return [sys.executable, "-c", _BOOT.format(module), json.dumps(sys.path), str(descriptor)]
 
 
+def _surroundings(environment: dict[str, str]) -> tuple[dict[str, str], list[str], str]:
+    """Libraries read these as they load."""
+    return environment, list(sys.path), os.getcwd()
+
+
 class Stopped(Exception):
     """The run is ending, and its workers with it."""
+
+
+@dataclass
+class Lineage:
+    """What the workers of one backend, in the same surroundings, share."""
+
+    template: Template | None = None
+    """One of them that has only started the backend."""
+    is_tried: bool = False
+    """Whether one has been asked to be that."""
+    mutex: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Nursery:
@@ -36,6 +53,7 @@ class Nursery:
         self.closed = False
         self._mutex = threading.RLock()
         self._template: Template | None = None
+        self._lineages: dict[str, Lineage] = {}
         command = [sys.executable, "-I", "-S", janitor.__file__, str(self.scratch)]
         self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
 
@@ -52,7 +70,7 @@ class Nursery:
             return process
 
     def _fork(self, connection: int, log: int, environment: dict[str, str]) -> Forked | None:
-        surroundings = (environment, list(sys.path), os.getcwd())
+        surroundings = _surroundings(environment)
         with self._mutex:
             if self._template is None:
                 ours, theirs = socket.socketpair()
@@ -61,14 +79,19 @@ class Nursery:
                     command = _command("processes.forks", theirs.fileno())
                     process = self.spawn(command, pass_fds=[theirs.fileno()], env=environment, **quiet)
                 self._template, self._surroundings = Template(process, ours), surroundings
-        # Libraries read their surroundings as they load.
         return self._template.fork(connection, log, PATIENCE) if surroundings == self._surroundings else None
 
+    def lineage(self, kind: object, environment: dict[str, str]) -> Lineage:
+        """The `repr` of `kind` has all else that decides how a worker starts."""
+        return self._lineages.setdefault(repr((kind, _surroundings(environment))), Lineage())
+
     def worker(
-        self, connection: int, log: int, environment: dict[str, str], fork: bool
+        self, connection: int, log: int, environment: dict[str, str], fork: bool, template: Template | None = None
     ) -> "subprocess.Popen[bytes] | Forked":
         """A process that serves the connection and writes to the log."""
-        forked = self._fork(connection, log, environment) if fork and can_fork() else None
+        forked = template.fork(connection, log, PATIENCE) if template else None
+        if forked is None and fork and can_fork():
+            forked = self._fork(connection, log, environment)
         if forked is None:
             command = _command("worker.main", connection)
             return self.spawn(command, pass_fds=[connection], stdout=log, stderr=log, env=environment)
@@ -96,5 +119,6 @@ class Nursery:
             if not self.closed:
                 self.closed = True
                 self._janitor.communicate()
-                if self._template is not None:
-                    self._template.close()
+                for template in (*(each.template for each in list(self._lineages.values())), self._template):
+                    if template is not None:
+                        template.close()

@@ -14,16 +14,16 @@ import psutil
 
 from difftest.cache.kernels import use_kernel_cache
 from difftest.errors import UsageError
-from difftest.processes.forks import Forked
+from difftest.processes.forks import Forked, Template, can_fork
 from difftest.processes.log import Log
 from difftest.processes.nursery import PATIENCE, Nursery, Stopped
 from difftest.registry import is_bundled
 from difftest.results.hello import Hello
 from difftest.results.outcomes import InternalFault, Outcome, Poisoned, WorkerLost, skipped
 from difftest.results.verdicts import BACKEND_PHASES, Phase
-from difftest.settings import BackendSpec, Settings
+from difftest.settings import EAGER, BackendSpec, Settings
 from difftest.worker.replies import DeviceFull, DeviceLost, Fault, Progress, Refusal
-from difftest.worker.requests import Reply, Request
+from difftest.worker.requests import BecomeTemplate, Reply, Request
 
 if TYPE_CHECKING:
     from difftest.worker.service import Service
@@ -91,20 +91,42 @@ class ProcessWorker:
 
     def start(self) -> Hello:
         if self._process is None:
-            ours, theirs = socket.socketpair()
-            self._log = Log()
             environment = _environment(self._settings) | self._environment
-            try:
-                with theirs:
-                    self._process = self._nursery.worker(
-                        theirs.fileno(), self._log.inlet, environment, fork=is_bundled(self.spec)
-                    )
-            finally:
-                os.close(self._log.inlet)
-            self._connection = Connection(ours.detach())
-            self._settled_size = None
-            self._hello = self._request((self.spec, self._settings, self._nursery.marker(self._process)), "starting")
+            lineage = self._nursery.lineage((self.spec, self._settings), environment)
+            # Eager starts at once in any case. Another backend's workers wait for its first.
+            if self.spec.name != EAGER and is_bundled(self.spec) and can_fork():
+                with lineage.mutex:
+                    if not lineage.is_tried:
+                        lineage.is_tried = True
+                        self._launch(environment, None)
+                        lineage.template = self._as_template()
+            if self._process is None:
+                self._launch(environment, lineage.template)
         return self._hello
+
+    def _launch(self, environment: dict[str, str], template: Template | None) -> None:
+        ours, theirs = socket.socketpair()
+        self._log = Log()
+        try:
+            with theirs:
+                self._process = self._nursery.worker(
+                    theirs.fileno(), self._log.inlet, environment, is_bundled(self.spec), template
+                )
+        finally:
+            os.close(self._log.inlet)
+        self._connection = Connection(ours.detach())
+        self._settled_size = None
+        self._hello = self._request((self.spec, self._settings, self._nursery.marker(self._process)), "starting")
+
+    def _as_template(self) -> Template | None:
+        """Give up the process, which has only started, if it can be copied."""
+        process = self._process
+        if not isinstance(process, Forked) or self._hello.problem or not self._request(BecomeTemplate(), "starting"):
+            return None
+        control = socket.socket(fileno=os.dup(self._connection.fileno()))
+        self._connection.close()
+        self._process = None
+        return Template(process, control)
 
     def call(self, request: Request[Reply]) -> Reply:
         if self._process is not None and self._process.poll() is not None:

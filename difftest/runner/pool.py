@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -83,6 +83,7 @@ class Pool:
         gpus = [] if settings.device == "cpu" or settings.in_process else visible_gpus()
         self._gpu, self._other_gpus = next(iter(gpus), None), gpus[1:]
         self._first = self._workers(specs, self._gpu)
+        self._starting: dict[str, Future[Hello]] = {}
         self._sites: list[_Site] = []
         self._lanes: list[Lane] = []
 
@@ -114,18 +115,25 @@ class Pool:
 
     def greet_all(self) -> dict[str, Hello]:
         """Start each backend, and return what it says, be that a problem."""
-        if self.settings.in_process:
-            return {label: greet(worker) for label, worker in self._first.items()}
-        greeted = self.remembered | self.wake(self._first.keys() - self.remembered.keys())
+        greeted = self.remembered | self.wake([label for label in self._first if label not in self.remembered])
         return {label: greeted[label] for label in self._first}
+
+    def start_early(self) -> None:
+        """Begin to start the backends that are not remembered, while the caller reads its cases."""
+        if not self.settings.in_process:
+            self._begin(self._first.keys() - self.remembered.keys())
+
+    def _begin(self, labels: Collection[str]) -> None:
+        threads = ThreadPoolExecutor(max(1, len(labels)))
+        self._starting |= {name: threads.submit(greet, self._first[name]) for name in {*labels} - {*self._starting}}
+        threads.shutdown(wait=False)
 
     def wake(self, labels: Collection[str]) -> dict[str, Hello]:
         """Start these backends side by side, unless they are running."""
-        threads = ThreadPoolExecutor(max(1, len(labels)))
-        try:
-            return dict(zip(labels, threads.map(greet, [self._first[label] for label in labels]), strict=True))
-        finally:
-            threads.shutdown(wait=False)
+        if self.settings.in_process:
+            return {label: greet(self._first[label]) for label in labels}
+        self._begin(labels)
+        return {label: self._starting.pop(label).result() for label in labels}
 
     def revive(self, labels: Collection[str]) -> None:
         """Start backends whose greetings were only remembered. Raise `UsageError` if one no longer runs as it did."""
@@ -203,7 +211,7 @@ class Pool:
 
     def problems(self, programs: Sequence[Program]) -> list[str | None]:
         """For each program, why the installed torch cannot call it. Starts eager alone."""
-        self._require(EAGER, greet(self._first[EAGER]))
+        self._require(EAGER, self.wake([EAGER])[EAGER])
         found: list[str | None] = []
         for start in range(0, len(programs), 2000):
             found += self._first[EAGER].call(Validate(programs[start : start + 2000]))

@@ -151,3 +151,7 @@ class Release(Request[None]):
 
     def answer(self, service: "Service") -> None:
         service.release()
+
+
+class BecomeTemplate:
+    """For a forked worker that has only started. If it answers True, it makes copies of itself from then on."""

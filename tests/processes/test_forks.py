@@ -11,6 +11,7 @@ from difftest.processes.nursery import Nursery
 from difftest.processes.workers import ProcessWorker
 from difftest.results.outcomes import WorkerLost
 from difftest.settings import EAGER, BackendSpec, Settings
+from difftest.worker.requests import TRIVIAL, Compile
 
 ENVIRONMENT = dict(os.environ)
 pytestmark = pytest.mark.skipif(not can_fork(), reason="workers are not forked here")
@@ -66,3 +67,25 @@ def test_workers_outlive_their_template_and_then_start_afresh(worker):
     assert process_of(worker) == first
     worker.stop()
     assert process_of(worker).ppid() == os.getpid()
+
+
+@pytest.mark.parametrize(("name", "is_copied"), [("onnxruntime", True), ("inductor", True), ("xla", False)])
+def test_a_backend_that_has_no_threads_starts_once_for_all_its_workers(name, is_copied):
+    nursery, settings = Nursery(), Settings(device="cpu", threads=3)
+    first, second = (ProcessWorker(BackendSpec(name), settings, nursery) for _ in range(2))
+    try:
+        assert first.start().problem is None
+        parent = process_of(first).parent()
+        assert (parent.ppid() != os.getpid()) == is_copied
+        if is_copied:
+            first.call(Invoke("builtins", "exec", "import sys; sys.spoilt = True"))
+            with pytest.raises(WorkerLost, match="was killed by SIGABRT"):
+                first.call(Invoke("os", "abort"))
+            for worker in (first, second):
+                assert process_of(worker).parent() == parent
+                assert not worker.call(Invoke("builtins", "eval", "hasattr(__import__('sys'), 'spoilt')"))
+                assert worker.call(Invoke("torch", "get_num_threads")) == 3
+                assert worker.call(Compile(TRIVIAL)) is None
+    finally:
+        nursery.close()
+    assert not psutil.pid_exists(parent.pid) or parent.status() == psutil.STATUS_ZOMBIE

@@ -112,6 +112,9 @@ class ClusterPool(Pool):
             connection.dismiss(actor)
         return node, offer
 
+    def start_early(self) -> None:
+        """Its backends start on the nodes."""
+
     def start(self) -> None:
         """Raise `UsageError` unless every node that answers can run every backend, with the same libraries."""
         self._first[EAGER].stop()
