@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -135,6 +135,13 @@ class Inductor(Watched):
 
     def passes(self) -> Collection[Pass]:
         return self._record.passes(self._target.device, self._options, self._building)
+
+    def pattern_examples(self) -> Iterable[tuple[str, Program]]:
+        from .examples import examples
+
+        patterns = self._record.patterns(self._target.device, self._options, self._building)
+        with self._building(), config.patch({key.replace("-", "_"): value for key, value in self._options.items()}):
+            return examples(patterns, "cuda" if self._simulation else self._target.device)
 
     def simulate(self, run: SimulatedRun) -> None:
         assert self._simulation is not None

@@ -15,7 +15,7 @@ from torch._inductor.pattern_matcher import PatternEntry, PatternMatcherPass
 from difftest.backend import Model, Pass
 
 from ..common.models import Conditions, compiled_model
-from .passes import Step, custom_passes, intercepting, pattern_of
+from .passes import Step, custom_passes, entries_of, intercepting, pattern_of
 from .switches import building_nothing
 
 _TRACERS = ("fwd_only", "joint_fwd_bwd")
@@ -33,18 +33,23 @@ class Record:
     def __init__(self) -> None:
         # Nothing else leads to a pattern that the user has registered and that no pass applies.
         entries = (each for each in gc.get_objects() if issubclass(type(each), PatternEntry))
-        self._known = {found for found in map(pattern_of, entries) if found.is_own}
-        self._lists: set[PatternMatcherPass] = set()
+        self._own = [entry for entry in entries if pattern_of(entry).is_own]
+        self._known = set(map(pattern_of, self._own))
+        self._lists: dict[PatternMatcherPass, None] = {}
+        """In the order in which Inductor first applied them."""
 
     def passes(self, device: str, options: Mapping[str, Any], under: Conditions = nullcontext) -> set[Pass]:
+        patterns = self.patterns(device, options, under)
+        return {*self._known, *custom_passes(), *map(pattern_of, patterns)}
+
+    def patterns(self, device: str, options: Mapping[str, Any], under: Conditions = nullcontext) -> list[PatternEntry]:
         """Inductor registers its patterns when it first needs them, and names its passes as it runs them."""
         if not self._lists:
             model = Model(torch.nn.Linear(2, 2, device=device).eval(), "eval", list, lambda kind: kind())
             compiled = compiled_model(model, under, options=dict(options))
             with self.noting(set()), building_nothing(), suppress(Exception), compiled.conditions(), torch.no_grad():
                 compiled.call(torch.ones(2, 2, device=device))
-        entries = (entry for each in self._lists for entries in each.patterns.values() for entry in entries)
-        return {*self._known, *custom_passes(), *map(pattern_of, entries)}
+        return list({id(entry): entry for entry in (*entries_of(self._lists), *self._own)}.values())
 
     @contextmanager
     def noting(self, fired: set[str]) -> Iterator[None]:
@@ -53,7 +58,7 @@ class Record:
 
         def apply_list(patterns: PatternMatcherPass, *arguments: Any, **options: Any) -> int:
             if not _traces_a_pattern():
-                self._lists.add(patterns)
+                self._lists[patterns] = None
             return apply(patterns, *arguments, **options)
 
         def note(step: Step, take: Callable[[], Any]) -> Any:

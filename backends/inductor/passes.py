@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -84,6 +84,11 @@ def pattern_of(entry: PatternEntry) -> Pass:
         return _named(handler)
     searched = _named(inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn", entry.extra_check))
     return Pass(getattr(entry, "pattern_name", None) or searched.name, searched.is_own)
+
+
+def entries_of(lists: Iterable[PatternMatcherPass]) -> list[PatternEntry]:
+    """Each once, although a list holds it for every overload that it may start at."""
+    return list({id(each): each for one in lists for entries in one.patterns.values() for each in entries}.values())
 
 
 def _hooked(hook: str) -> list[Any]:

@@ -47,6 +47,8 @@ from difftest.program import Mode, Program, parse_programs
 from difftest.results import Result
 from difftest.results.blame import Blame, Stage, torchs_decomposition
 from difftest.results.hello import Feature, Pass
+from difftest.sources.notation import Inexpressible, spec_of
+from difftest.sources.tracing import program_of
 
 __all__ = [
     "Absent",
@@ -66,6 +68,7 @@ __all__ = [
     "HasFeatures",
     "HasPasses",
     "HasPatternExamples",
+    "Inexpressible",
     "InvalidCall",
     "Lab",
     "Mode",
@@ -103,8 +106,10 @@ __all__ = [
     "parse_programs",
     "place_of",
     "poisons_device",
+    "program_of",
     "resolve",
     "single_calls",
+    "spec_of",
     "state_of",
     "summary",
     "to_graph",
