@@ -18,6 +18,7 @@ import typer
 from difftest.cache.reuse import Reuse
 from difftest.cli import check, ending, fuzz, options
 from difftest.cli import selection as select
+from difftest.cli.beside import Beside
 from difftest.cli.sweep import Sweep, replay, require_passes
 from difftest.cli.terminal import Status, complain
 from difftest.cli.triage import triage
@@ -27,12 +28,14 @@ from difftest.registry import choose_backends
 from difftest.runner.cluster.connection import Connection
 from difftest.runner.cluster.pool import ClusterPool, usable
 from difftest.runner.pool import Pool, cores
-from difftest.settings import PROFILES, BackendSpec, Settings
+from difftest.settings import EAGER, PROFILES, BackendSpec, Settings
 from difftest.sources.model_files import model_cases
 from difftest.store import RunStore
 from difftest.store.shards import Shard
 
 HOME = Path("reports")
+# After a run with a budget, triage gets this share of it, and at least these seconds.
+_TRIAGE_SHARE, _LEAST_TRIAGE = 1 / 5, 600
 
 
 def run(
@@ -92,7 +95,7 @@ def run(
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: its head's HOST:PORT, or auto.")
     ] = None,
-    then_triage: Annotated[bool, typer.Option("--triage", help="Afterwards, triage the failures.")] = False,
+    then_triage: Annotated[bool, typer.Option("--triage", help="Also triage the failures.")] = False,
 ) -> None:
     """Run cases on backends, and write an HTML report."""
     fuzzing, checking = context.command.name == "fuzz", context.command.name == "check"
@@ -160,8 +163,12 @@ def run(
             require_passes(pool)
         folder = out or new_folder(part)
         command = shlex.join(["difftest", *sys.argv[1:], *([] if out else ["--out", str(folder)])])
-        with closing(RunStore(folder)) as store:
+        with closing(RunStore(folder)) as store, Beside(folder, fuzzing) as beside:
             sweep, interrupted = Sweep(pool, store, specs, end.issues, command, jobs, deadline, reuse), False
+            # Beside the run, triage would disturb timings, and take a GPU's memory.
+            is_free = not (settings.timing or checking or ray or in_process) and pool.hellos[EAGER].device == "cpu"
+            if then_triage and is_free:
+                sweep.listener = beside.hear
             try:
                 if isinstance(chosen, check.ChosenModels):
                     check.check(sweep, chosen, wanted)
@@ -169,14 +176,17 @@ def run(
                     fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case), modes=modes)
                 else:
                     replay(sweep, chosen, wanted)
+                ended = time.monotonic()
+                beside.finish()
             except KeyboardInterrupt:
                 pool.close()
                 interrupted = True
     del chosen, sweep  # the report needs their memory
     status = end.finish(folder, command, interrupted)
     if then_triage and status is not Status.INTERRUPTED:
+        total = budget and max(_LEAST_TRIAGE, _TRIAGE_SHARE * options.seconds("--budget", budget))
         try:
-            triage(folder)
+            triage(folder, total=f"{max(1, total - (time.monotonic() - ended)):.0f}s" if total else None)
         except UsageError as error:  # the run's own status is what a script waits for
             complain(f"triage did not run: {error}")
     raise typer.Exit(status)

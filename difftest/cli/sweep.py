@@ -51,6 +51,8 @@ class Sweep:
     jobs: int | None
     deadline: float | None
     reuse: Reuse | None = None
+    listener: Callable[[Mapping[str, CaseRecord], Sequence[Result]], None] = lambda *_: None
+    """It is told of results once they are stored."""
     records: dict[str, CaseRecord] = field(default_factory=dict)
     done: set[tuple[str, str, str]] = field(default_factory=set)
     passed_over: set[str] = field(default_factory=set)
@@ -129,6 +131,7 @@ class Sweep:
                 self.store.add(kept, code)
                 self.done |= {result.key for result in kept}
                 display.add(kept)
+                self.listener(self.records, kept)
                 also(results)
 
             def fresh(results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:

@@ -13,7 +13,7 @@ import jinja2
 from difftest.ci.status import bad_models
 from difftest.report import payload, tables, wording
 from difftest.report.fired import firings, own_passes
-from difftest.report.problems import problems
+from difftest.report.problems import entries, headline, problems
 from difftest.report.speedups import speedups_by_model, worst_results
 from difftest.report.summary import by_backend, kernel_counts
 from difftest.results import FINDINGS, VERDICTS
@@ -74,9 +74,11 @@ def write_report(run: StoredRun, folder: Path) -> Path:
     """With the findings that triage has left in the folder."""
     worst, totals = worst_results(run.results), by_backend(run)
     found = problems(run, read_findings(folder))
+    listed = entries(found)
+    new = [entry for entry in listed if not entry.known]
     sources = (importlib.resources.files(_PAGE).joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     script = '"use strict";\n' + "\n".join(sources)
-    data = {"index": payload.index(run, worst, found), "findings": payload.findings(found, folder)}
+    data = {"index": payload.index(run, worst, found, listed), "findings": payload.findings(found, folder)}
     data |= {f"parcel-{number}": parcel for number, parcel in enumerate(payload.parcels(run, found))}
     digests = [_digest(script.encode())]
     if plotly := _plotly():
@@ -86,7 +88,9 @@ def write_report(run: StoredRun, folder: Path) -> Path:
         run=run,
         identity=run.identity,
         comparison=run.comparison,
-        problems=list(enumerate(found)),
+        new=new,
+        known=[entry for entry in listed if entry.known],
+        headline=headline(new),
         totals=totals,
         ops=tables.by_op(run, worst, found),
         models=tables.by_model(run, worst),

@@ -7,12 +7,14 @@ from pathlib import Path
 from difftest.ci.status import bad_models, compared_nothing, failures, unchecked_files
 from difftest.report import wording
 from difftest.report.fired import firings, own_passes
+from difftest.report.problems import entries, problems
 from difftest.report.speedups import worst_results
 from difftest.report.summary import by_backend, kernel_counts
 from difftest.report.tables import whole_models
 from difftest.results import INTERNAL, VERDICTS, Result
 from difftest.store import StoredRun
 from difftest.store.export import replace_file
+from difftest.triage.findings import read_findings
 
 SUMMARY_FILE = "summary.md"
 _MOST_ROWS = 30
@@ -44,7 +46,19 @@ def _model_cell(result: Result | None) -> str:
     return f"{result.verdict}, {wording.speedup(result)}" if result.speedup else result.verdict
 
 
-def _lines(run: StoredRun) -> Iterator[str]:
+def _causes(run: StoredRun, folder: Path) -> Iterator[str]:
+    rows = []
+    for entry in entries(problems(run, read_findings(folder))):
+        if (finding := entry.first.finding) is not None:
+            what = entry.first.severity.words + (f", known: {entry.known}" if entry.known else "")
+            texts = (finding.cause, what, entry.first.title, f"{finding.blame.stage}: {finding.blame.detail}")
+            rows.append([*map(_code, (*texts, ", ".join(entry.backends))), f"{len(entry.cases):,}"])
+    if rows:
+        yield "### Causes\n"
+        yield from _table(["cause", "symptom", "program", "blame", "backends", "cases"], rows)
+
+
+def _lines(run: StoredRun, folder: Path) -> Iterator[str]:
     failing, totals, worst = failures(run), by_backend(run), worst_results(run.results)
     state = wording.counted(len(failing), "failure")
     idle = compared_nothing(run)
@@ -60,6 +74,7 @@ def _lines(run: StoredRun) -> Iterator[str]:
     untried = [each.sentence for each in own_passes(firings(run)) if not each.cases][:_MOST_ROWS]
     for note in [*run.notes, *untried, *filter(None, [idle])]:
         yield f"**Note:** {_code(note, in_table=False)}\n"
+    yield from _causes(run, folder)
     shown = [v for v in VERDICTS if v == "match" or any(tally.verdicts[v] for tally in totals.values())]
     rows = [
         [_code(name), *(f"{t.verdicts[v]:,}" for v in shown), f"{t.speedup:.2f}x" if t.speedup else ""]
@@ -106,4 +121,4 @@ def _lines(run: StoredRun) -> Iterator[str]:
 
 
 def write_summary(run: StoredRun, folder: Path) -> None:
-    replace_file(folder / SUMMARY_FILE, (f"{line}\n" for line in _lines(run)))
+    replace_file(folder / SUMMARY_FILE, (f"{line}\n" for line in _lines(run, folder)))

@@ -15,7 +15,7 @@ from difftest.program import DTYPES
 from difftest.program.models import ARCHIVE, SOURCE
 from difftest.report import wording
 from difftest.report.fired import fired_by_case
-from difftest.report.problems import Problem, models_of
+from difftest.report.problems import Entry, Problem, models_of
 from difftest.report.speedups import left_out_as, speedup_of
 from difftest.results import VERDICTS, CaseRecord, Result
 from difftest.store import StoredRun
@@ -76,7 +76,9 @@ def _summary(case: CaseRecord) -> str:
     return ", ".join(f"{dtype}{shape.replace(' ', '')}" for shape, dtype in inputs)[:_LONGEST_SUMMARY]
 
 
-def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Sequence[Problem]) -> str:
+def index(
+    run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Sequence[Problem], entries: Sequence[Entry]
+) -> str:
     """A row for each case, in the order of the parcels. `page/data.js` gives the columns their names."""
     ops, models, backends = _Names(), _Names(), run.backends
     position = {case: n for n, case in enumerate(run.cases)}
@@ -117,7 +119,7 @@ def index(run: StoredRun, worst: Mapping[tuple[str, str], Result], problems: Seq
     ]
     return _packed_json(
         {"ops": list(ops), "models": list(models), "backends": backends, "verdicts": VERDICTS, "cases": rows}
-        | {"passes": list(passes)}
+        | {"passes": list(passes), "entries": [[problem.number for problem in each.problems] for each in entries]}
         | {"problems": listed, "fields": _FIELDS, "parcel": CASES_PER_PARCEL, "rerun": _rerun(run)}
     )
 

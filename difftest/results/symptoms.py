@@ -60,6 +60,10 @@ class Severity(enum.IntEnum):
     SIGN_OF_ZERO = enum.auto()
     STRIDES = enum.auto()
 
+    @property
+    def words(self) -> str:
+        return self.name.lower().replace("_", " ")
+
 
 # By a mismatch's sort, and else by verdict. Any other mismatch leaves wrong values behind.
 _SEVERITIES = {

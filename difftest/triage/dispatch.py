@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from difftest.processes.nursery import Stopped
 from difftest.results.combining import may_have_corrupted
 from difftest.results.outcomes import Outcome
 from difftest.results.symptoms import Severity
@@ -51,6 +52,10 @@ class Triage:
             self._is_stopped = True
             self._changed.notify_all()
 
+    def left(self) -> list[Failure]:
+        with self._changed:
+            return [*self._busy, *self.pending]
+
     def _absorb(self) -> None:
         before = None
         while before != len(self.pending):  # one that is explained may have twins
@@ -90,22 +95,27 @@ class Triage:
             is_new = not self.ledger.merge(finding, failure)
         if is_new:
             write_up(self.folder, found, finding, probe, pool.nursery, pool.hellos[EAGER])
+            if pool.nursery.closed:  # its reproducer may have been killed
+                raise Stopped
             with self._changed:
                 self.ledger.enter(finding, failure)
         _tidy(lane, failure, found.outcome)
         return finding if is_new else None
 
-    def run(self, pool: Pool, jobs: int, budget: float, report: Callable[[Finding], None]) -> None:
-        """`budget` is the seconds for one reduction. Each finding is stored as soon as it is done."""
+    def run(
+        self, pool: Pool, jobs: int, budget: float, report: Callable[[Finding], None], deadline: float | None = None
+    ) -> None:
+        """`budget` is the seconds for one reduction. Each finding is stored as soon as it is done.
+
+        Work that outlasts `deadline`, a time on the monotonic clock, is dropped.
+        """
 
         def work(lane: Lane) -> None:
             while (failure := self._take()) is not None:
                 try:
                     finding = self._explain(failure, lane, pool, budget)
                 except BaseException:
-                    with self._changed:
-                        self.pending.append(failure)
-                        self.stop()
+                    self.stop()
                     raise
                 with self._changed:
                     self._busy.remove(failure)
@@ -113,7 +123,7 @@ class Triage:
                     if finding is not None:
                         report(finding)
 
-        pool.each_lane(jobs, work)
+        pool.each_lane(jobs, work, deadline)
 
 
 def _tidy(lane: Lane, failure: Failure, outcome: Outcome) -> None:

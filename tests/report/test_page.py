@@ -49,7 +49,7 @@ def case_of(run, op, dtype="f32"):
 
 def test_the_first_screen_says_what_is_broken_even_without_scripts(visit):
     page = visit(java_script_enabled=False)
-    assert page.inner_text("#overview h1") == "2 new findings in 4 cases"
+    assert page.inner_text("#overview h1") == "2 new causes in 4 cases"
     first, second = page.locator("#new li").all_inner_texts()
     assert all(words in first for words in ("mismatch", "neg", "2 cases, 2 models", "kernel:"))
     assert "<script>alert(1)</script> is no cosine" in second

@@ -93,6 +93,25 @@ def test_three_faults_in_one_operator_are_three_findings(cli):
     assert {case for finding in triaged.findings for case in finding["cases"]} == failing
 
 
+TWO_FAULTS = """
+KERNELS = {"aten.sin": lambda x: x.sin() * 1.05, "aten.cos": lambda x: x.cos() * 1.05}
+KERNELS |= {"aten.neg": lambda x: -x, "aten.add.Tensor": lambda x, y: x + y}
+"""
+
+
+def test_a_known_cause_explains_a_longer_program_only_if_the_rest_is_right(cli):
+    chain = (
+        "x = T([9], f32)\ny = aten.neg.default(x)\nz = aten.sin.default(y)\n{}r = aten.add.Tensor(z, {})\nreturn r\n"
+    )
+    programs = f"Program: one\n{chain.format('', 'x')}Program: both\n" + chain.format("w = aten.cos.default(x)\n", "w")
+    triaged = Triaged(cli, TWO_FAULTS, rows("sin", 1, ["f32"]) + programs, "--values", "normal")
+    names = {result["case"]: result["name"] for result in triaged.run.results}
+    sine, cosine = triaged.of("sin"), triaged.of("cos")
+    assert [[names[case] for case in each["cases"]] for each in (sine, cosine)] == [["sin-0", "one"], ["both"]]
+    assert sine["cause"] != cosine["cause"]
+    assert len(sine["signatures"][0]["looks"]) == 1  # only the first was reduced
+
+
 VARIOUS = """
 def total(x, dim, keepdim=False):
     return x.sum(dim, keepdim) + (x.shape[dim[0]] >= 8 and not x.is_contiguous())
@@ -148,7 +167,7 @@ def various(cli):
 
 def test_findings_are_ranked_and_each_script_shows_its_fault(various):
     assert [f["reproducer"]["confirmed"] for f in various.findings] == [True] * 4
-    table = various.done.stdout.split("4 findings:")[1]
+    table = various.done.stdout.split("4 causes, the worst first:")[1]
     assert table.index("mismatch") < table.index("crash") < table.index("error")
 
 

@@ -9,10 +9,10 @@ function findingPanel(finding, problem, number, each) {
   const script = files["repro.py"]
     ? [listing("Reproducer", files["repro.py"], { file: "repro.py", id: `repro-${finding.id}` }), h("p", {}, state), h("pre", { tabindex: 0 }, reproducer.output)]
     : [h("h3", {}, "Reproducer"), h("p", {}, reproducer.problem ? `There is none: ${reproducer.problem}.` : "confirmed" in reproducer ? `It is too long to show. See findings/${finding.id}/repro.py.` : "There is none.")];
-  const source = problem.first !== each.id && [files["reduced.prog"] ? ", reduced from " : ", and was triaged on ", h("a", { href: link("case", problem.first) }, "another case")];
+  const source = finding.like ? [". Its blame and files are those of ", h("code", {}, finding.like)] : problem.first !== each.id && [files["reduced.prog"] ? ", reduced from " : ", and was triaged on ", h("a", { href: link("case", problem.first) }, "another case")];
   return h("section.panel.finding", {},
     h("h2", {}, badge(finding.verdict), " ", finding.title),
-    h("p.faint", {}, h("code", {}, finding.id), " explains ", h("a", { href: link("cases", null, { finding: String(number) }) }, counted(problem.cases.length, "case")), source, "."),
+    h("p.faint", {}, h("code", {}, finding.id), " explains ", h("a", { href: link("cases", null, { finding: String(number) }) }, counted(problem.cases.length, "case")), source, ". Its cause is ", h("code", {}, finding.cause), "."),
     h("div.columns", {},
       h("div", {},
         h("h3", {}, "Blame"), h("p.prose", {}, h("strong", {}, blame.stage), ": ", blame.detail),

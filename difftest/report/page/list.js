@@ -20,7 +20,8 @@ function chosenCells(each, query) {
 function selected(index, query) {
   const terms = (query.q ?? "").toLowerCase().split(/\s+/).filter(Boolean);
   const verdicts = query.verdict === "failing" ? FAILURES : [query.verdict];
-  const among = query.finding ? (index.problems[query.finding]?.cases ?? []).map((position) => index.cases[position]) : index.cases;
+  const problems = query.entry ? index.entries[query.entry] ?? [] : query.finding && [query.finding];
+  const among = problems ? [...new Set(problems.flatMap((number) => index.problems[number]?.cases ?? []))].map((position) => index.cases[position]) : index.cases;
   const { key, first } = Object.hasOwn(ORDERS, query.sort) ? ORDERS[query.sort] : ORDERS.verdict;
   const direction = query.reverse ? -first : first;
   const keyed = [];
@@ -84,7 +85,7 @@ function caseList(index, query, fixed, address) {
     const backends = [...index.backends.keys()].filter((n) => !query.backend || index.backends[n] === query.backend);
     const rows = found.slice((page - 1) * PAGE_LENGTH, page * PAGE_LENGTH).map((each) => caseRow(each, backends));
     const problem = query.finding && index.problems[query.finding];
-    status.textContent = counted(found.length, "case") + (problem ? ` of one ${problem.verdict} on ${problem.backend}` : "") + (pages > 1 ? `, page ${page} of ${pages}` : "");
+    status.textContent = counted(found.length, "case") + (problem ? ` of one ${problem.verdict} on ${problem.backend}` : query.entry ? " of one entry of the overview" : "") + (pages > 1 ? `, page ${page} of ${pages}` : "");
     [previous.hidden, next.hidden, previous.disabled, next.disabled] = [pages === 1, pages === 1, page === 1, page === pages];
     [previous.onclick, next.onclick] = [-1, 1].map((step) => () => change({ page: page + step }));
     save.onclick = () => download("difftest.csv", csv(found, filters), "text/csv");
