@@ -26,6 +26,7 @@ _PASSING = re.compile(
 )
 _QUOTED_SOURCE = re.compile(r"at \d+:\d+:\n.*\n *\^", re.DOTALL)
 _LONGEST = 500
+_TELLING = 60
 # A compiler removes what it had written, and a precompiled header is about this large.
 _LITTLE_ROOM = 2**29
 # They pass on what any operator or check raises.
@@ -113,7 +114,9 @@ def _origin(error: BaseException) -> str | None:
     if last is None:
         return None
     code, module = last.tb_frame.f_code, str(last.tb_frame.f_globals.get("__name__"))
-    is_native = type(error).__module__ != "builtins" and dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
+    # Python's own errors are about their line. So are a library's that say enough, unlike "PassManager::run failed".
+    is_vague = type(error).__module__ != "builtins" or (type(error) is RuntimeError and len(_words(error)) < _TELLING)
+    is_native = is_vague and dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
     if is_native or module.startswith(_GENERATED) or code.co_filename.startswith("<"):
         return None
     return None if module.partition(".")[0] in _OUR_PACKAGES else f"{module}:{last.tb_lineno}"

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from difftest.results import Verdict
 from difftest.results.blame import Blame
 from difftest.results.symptoms import VALUES
+from difftest.triage.patterns import compatible
 
 NAN, INFINITY, HUGE, SUBNORMAL = "a NaN", "an infinity", "a huge value", "a subnormal"
 # An error message of this length says more about its cause than the operator does.
@@ -23,6 +24,7 @@ _ALIKE = {
 }
 # These say how a piece of code was reached, and not what is wrong with it.
 _WAYS_IN = ("training", "a constant")
+_OVERLOAD = re.compile(r"\b(aten\.\w+)\.\w+")
 _PASSES = ("graph-pass", "hlo-pass", "optimizer")
 
 
@@ -44,6 +46,14 @@ class Signature:
     origin: str | None = None
     """The line that raised it."""
 
+    @property
+    def needs_special_values(self) -> bool:
+        return not {NAN, INFINITY, HUGE, SUBNORMAL}.isdisjoint(self.traits)
+
+    def shows(self, pattern: str) -> bool:
+        """Where special values bring out a fault, they decide what the wrong values look like."""
+        return self.needs_special_values or compatible(self.pattern, pattern)
+
 
 def compiler_of(backend: str) -> str:
     """The backend without its variants."""
@@ -62,6 +72,7 @@ def is_generators_own(blame: Blame) -> bool:
 def _evidence(verdict: Verdict, blame: Blame, signature: Signature) -> tuple[object, ...]:
     # Generated code for several calls is more than that of the one whose lowering brings the failure.
     culprit = blame.culprit if blame.stage != "codegen" or len(signature.ops) == 1 else None
+    culprit = culprit and _OVERLOAD.sub(r"\1", culprit)
     if verdict == "error":
         is_telling = signature.origin or len(signature.message or signature.sort) >= _TELLING_MESSAGE
         where = signature.origin or culprit or (blame.stage, None if is_telling else signature.outline)

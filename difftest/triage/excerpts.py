@@ -22,7 +22,7 @@ from difftest.triage.findings import Finding
 from difftest.triage.grouping import Failure, fits_values, specimen_traits
 from difftest.triage.investigate import as_it_ran
 from difftest.triage.passes.calls import without
-from difftest.triage.patterns import compatible, pattern
+from difftest.triage.patterns import pattern
 from difftest.triage.probe import Probe
 from difftest.triage.specimen import Specimen
 
@@ -50,7 +50,7 @@ def by_excerpts(
             continue
         tries += 1
         outcome = probe.run(excerpt)
-        if not failure.symptom.resembles(Symptom.of(outcome)) or not compatible(signature.pattern, pattern(outcome)):
+        if not failure.symptom.resembles(Symptom.of(outcome)) or not signature.shows(pattern(outcome)):
             continue
         if len(own) == len(calls):
             return finding, None

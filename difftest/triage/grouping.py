@@ -17,10 +17,10 @@ from difftest.program import Program, parse_program
 from difftest.results import FINDINGS, CaseRecord, Result, Verdict
 from difftest.results.symptoms import VALUES, Symptom, essence
 from difftest.settings import EAGER
-from difftest.triage.causes import HUGE, INFINITY, NAN, SUBNORMAL, Signature, compiler_of, variants_of
+from difftest.triage.causes import Signature, compiler_of, variants_of
 from difftest.triage.features import THEME_TRAITS, outline, traits, upstream, value_traits
 from difftest.triage.passes import SMALL
-from difftest.triage.patterns import UNTOLD, compatible, pattern
+from difftest.triage.patterns import UNTOLD, pattern
 from difftest.triage.reducer import Reducer
 from difftest.triage.specimen import Specimen
 
@@ -129,7 +129,7 @@ def learn(signature: Signature, failure: Failure) -> None:
 
 def fits_values(signature: Signature, failure: Failure, are_seen: bool = False) -> bool:
     """Whether the failure's values are of a kind that brings out the cause. Traits name only some such kinds."""
-    is_named = are_seen and not {NAN, INFINITY, HUGE, SUBNORMAL}.isdisjoint(signature.traits)
+    is_named = are_seen and signature.needs_special_values
     return signature.sort != VALUES or is_named or failure.theme in signature.themes
 
 
@@ -139,7 +139,7 @@ def is_evident(signature: Signature, failure: Failure) -> bool:
         return set(signature.ops) <= failure.upstream
     return (
         signature.ops == failure.ops
-        and compatible(signature.pattern, failure.pattern)
+        and signature.shows(failure.pattern)
         and fits_values(signature, failure)
         and set(signature.traits) <= set(failure.traits)
         and (failure.result.elements or 0) >= signature.least

@@ -9,7 +9,6 @@ from difftest.results.symptoms import Severity
 from difftest.triage.causes import Signature, compiler_of, is_generators_own, variants_of
 from difftest.triage.findings import RECORD, Finding, folder_of, write_finding
 from difftest.triage.grouping import Failure, is_evident, learn
-from difftest.triage.patterns import compatible
 
 
 class Ledger:
@@ -78,7 +77,7 @@ class Ledger:
         for peer in self.findings.values() if finding.reproduced else ():
             if peer.like is not None or peer.cause != finding.cause or not peer.reproduced:
                 continue
-            same = [s for s in peer.signatures if s.outline == new.outline and compatible(s.pattern, new.pattern)]
+            same = [s for s in peer.signatures if s.outline == new.outline and s.shows(new.pattern)]
             if same or is_minor:
                 known = next((s for s in same if (s.ops, s.traits) == (new.ops, new.traits)), new)
                 peer.signatures += [new] if known is new else []
