@@ -56,7 +56,7 @@ class Chooser:
         return torch.ones(shape, dtype=self._pick(*_DTYPES) if self._seldom(mixed) else dtype)
 
     def value(self, parameter: torch.Argument, subject: Tensor | None, op: Any, keyword: str) -> Any:
-        """`subject` is the first of the call's tensors that is known, and `keyword` the pattern's name for the value."""
+        """`subject` is the first of the call's tensors that is known. `keyword` is the pattern's name for it."""
         name, kind = parameter.name, str(parameter.real_type)
         if kind.startswith("Optional["):
             kind = kind.removeprefix("Optional[").removesuffix("]")

@@ -2,7 +2,7 @@
 
 import operator
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,16 +57,19 @@ def _parts(pattern: Any) -> list[Any]:
     return tree_leaves([getattr(pattern, "args", ()), getattr(pattern, "kwargs", {})])
 
 
-def calls_in(pattern: Any) -> Iterator[Any]:
-    """The operators that each call of the tree may be."""
-    if isinstance(pattern, pm._TargetExpr):
-        yield pattern.fns
-    for part in _parts(pattern):
-        yield from calls_in(part)
+def calls_in(pattern: Any) -> list[Any]:
+    """The patterns of the tree's calls, each once."""
+    found: dict[pm.PatternExpr, None] = {}
+    waiting = [pattern]
+    while waiting:
+        if isinstance(each := waiting.pop(), pm.PatternExpr) and each not in found:
+            found[each] = None
+            waiting += _parts(each)
+    return [each for each in found if isinstance(each, pm._TargetExpr)]
 
 
 def is_walkable(pattern: pm.PatternExpr) -> bool:
-    return all(any(map(_is_writable, ops)) for ops in calls_in(pattern))
+    return all(any(map(_is_writable, call.fns)) for call in calls_in(pattern))
 
 
 def _in_eager(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

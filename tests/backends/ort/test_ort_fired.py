@@ -2,7 +2,7 @@
 
 from onnx import parser
 
-from difftest.backend import Target, Watch
+from difftest.backend import Target, Watch, execute
 from difftest.inputs import draw
 from difftest.program import parse_program
 from difftest_backends.ort import OnnxRuntime
@@ -35,3 +35,15 @@ def test_the_adapter_tells_a_watch():
     with backend.watching(watch):
         backend.compile(program, draw(program))
     assert watch.fired == {"GemmActivationFusion"}
+
+
+def test_examples_are_valid_and_named_after_optimisers():
+    backend = OnnxRuntime(Target())
+    examples = list(backend.pattern_examples())
+    assert {name for name, _ in examples} < {each.name for each in backend.passes()}
+    for _, program in examples:
+        execute(program, draw(program), "cpu")
+    for name in ("SkipLayerNormFusion", "DivMulFusion"):
+        with backend.watching(watch := Watch()):
+            backend.compile(program := dict(examples)[name], draw(program))
+        assert name in watch.fired
