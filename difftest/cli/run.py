@@ -75,7 +75,10 @@ def run(
     values: Annotated[str, typer.Option(metavar="A,B", help="The value profiles.")] = ",".join(PROFILES),
     mode: Annotated[
         str | None,
-        typer.Option(metavar="A,B", help="eval, train or both. train also runs the backward pass. Default: eval."),
+        typer.Option(
+            metavar="A,B",
+            help="eval, train or both. train has a backward pass. Default: both, but eval for run.",
+        ),
     ] = None,
     no_timing: Annotated[bool, typer.Option("--no-timing", help="Do not measure speed.")] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Reuse no result, and keep none.")] = False,
@@ -95,6 +98,9 @@ def run(
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: its head's HOST:PORT, or auto.")
     ] = None,
+    corpus: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For fuzz: go on from what an earlier campaign has learnt.")
+    ] = None,
     then_triage: Annotated[bool, typer.Option("--triage", help="Also triage the failures.")] = False,
 ) -> None:
     """Run cases on backends, and write an HTML report."""
@@ -105,6 +111,9 @@ def run(
             raise UsageError(f"{flag} is for traces, and difftest check does not take it")
         if not context.args:
             raise UsageError("give a model: a .py file, a .pt2 archive, or a folder of them")
+    if corpus and not fuzzing:
+        raise UsageError("--corpus is for difftest fuzz")
+    inherited = fuzz.inherit(corpus, out)
     if fuzzing and budget is None and (limit is None or fired):
         budget = fuzz.BUDGET
     deadline = None if budget is None else time.monotonic() + options.seconds("--budget", budget)
@@ -114,7 +123,7 @@ def run(
         raise UsageError("--in-process uses no workers, so it cannot go with --ray")
     specs = choose_backends(backends, option or (), setup or ())
     end = end.pairing(pair or (), [spec.label for spec in specs])
-    modes = options.choices("--mode", mode or ("eval,train" if checking else "eval"), MODES)
+    modes = options.choices("--mode", mode or ("eval,train" if checking or fuzzing else "eval"), MODES)
     # With --fired, the limit is met while the cases run.
     most, wanted = (None, limit) if fired or fuzzing else (limit, None)
     models = (
@@ -173,7 +182,7 @@ def run(
                 if isinstance(chosen, check.ChosenModels):
                     check.check(sweep, chosen, wanted)
                 elif fuzzing:
-                    fuzz.fuzz(sweep, chosen, op or (), limit, own_seeds=bool(traces or model or case), modes=modes)
+                    fuzz.fuzz(sweep, chosen, op or (), limit, bool(traces or model or case), modes, inherited)
                 else:
                     replay(sweep, chosen, wanted)
                 ended = time.monotonic()

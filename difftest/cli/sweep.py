@@ -112,7 +112,7 @@ class Sweep:
         pending: Callable[[], Iterable[tuple[str, Compilable]]],
         count: int,
         total: int | None,
-        also: Callable[[Sequence[Result]], None] = lambda _: None,
+        also: Sink = lambda *_: None,
     ) -> None:
         """`count` is about how many cases are pending, and `total` how many the run has, if that is known.
 
@@ -132,7 +132,7 @@ class Sweep:
                 self.done |= {result.key for result in kept}
                 display.add(kept)
                 self.listener(self.records, kept)
-                also(results)
+                also(results, code)
 
             def fresh(results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
                 sink(results, code)

@@ -1,7 +1,7 @@
 """Growing a program call by call, running each in eager so that only valid ones stay."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch import Tensor
 from difftest.aten import SHORT_NAMES, bind, flatten, resolve
 from difftest.aten.interpret import arguments, tensors_in, written_tensors
 from difftest.fuzz.choices import Choices, kind
+from difftest.fuzz.orders import MOST_CALLS
 from difftest.inputs.tensors import allocate, overlaps
 from difftest.program import Call, Program, Ref, TensorSpec
 
-MOST_CALLS = 6
 MOST_ELEMENTS = 2**19
 _CPU = torch.device("cpu")
 
@@ -140,6 +140,8 @@ class Builder:
 
     def call(self, op: str, *args: Any, **kwargs: Any) -> list[Value]:
         """`op` is `NAME.OVERLOAD`, or a name alone for its default overload. Returns the results."""
+        if len(self.calls) >= MOST_CALLS:
+            raise DeadEnd
         name, _, overload = op.partition(".")
         if self.in_place:
             name, self.in_place = f"{name}_", False
@@ -148,8 +150,6 @@ class Builder:
 
     def add(self, call: Call) -> list[Value]:
         """A call that has no target gets names for its results."""
-        if len(self.calls) >= MOST_CALLS:
-            raise DeadEnd
         try:
             op = resolve(call.op)
             args, kwargs = arguments(call, self._tensors, _CPU)
@@ -180,6 +180,13 @@ class Builder:
         made = [Value(name, t) for name in call.names if isinstance(t := self._tensors[name], Tensor)]
         self.pool += made
         return made
+
+    def replay(self, program: Program, tensors: Sequence[Tensor], reserved: Collection[str] = ()) -> None:
+        """Add a whole program, on these values of its inputs."""
+        for (name, spec), tensor in zip(program.inputs, tensors, strict=True):
+            self.declare(spec, reserved=name in reserved, tensor=tensor, name=name)
+        for call in program.calls:
+            self.add(call)
 
     def _declared(self) -> list[Tensor]:
         return [self._tensors[name] for name, _ in self.inputs]

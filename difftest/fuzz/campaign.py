@@ -1,104 +1,117 @@
-"""The programs of a fuzzing run, in an order that its seed and its verdicts decide. Nothing here imports torch."""
+"""The programs of a fuzzing run, in an order that its seed and its results decide. Nothing here imports torch."""
 
-import random
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from difftest.errors import UsageError
+from difftest.fuzz.planning import Plan, Planner, Wishes
 from difftest.fuzz.requests import Generate
-from difftest.fuzz.steering import Steering
+from difftest.fuzz.steering import Steering, kernel_kinds
 from difftest.processes.workers import Worker
-from difftest.program import Mode, Program, case_id, format_row, parse_program
-from difftest.results import FINDINGS, CaseRecord, Result
+from difftest.program import Program, case_id, format_row, parse_program
+from difftest.results import Result
 from difftest.results.outcomes import InternalFault, WorkerLost
+from difftest.settings import EAGER
 from difftest.sources import Case
+from difftest.store import StoredRun
 
-# A program is steered by the verdicts of all but this many before it, however many jobs there are. So the same seed
+# A program is steered by the results of all but this many before it, however many jobs there are. So the same seed
 # gives the same programs.
 LAG = 32
 _MOST_DUDS = 50
 
 
-@dataclass(frozen=True)
-class Wishes:
-    seed: int | str
-    seeds: Sequence[Program]
-    ops: Sequence[str]
-    own_seeds: bool
-    """Whether the user chose the seeds, and so wants more programs made from them."""
-    modes: Sequence[Mode] = ("eval",)
-    """Programs take them in turn."""
+@dataclass
+class _Open:
+    """A program whose results have not steered yet."""
+
+    program: Program
+    results: list[Result] = field(default_factory=list)
+    kinds: dict[str, set[str]] = field(default_factory=dict)
+    """Of its kernels, by backend."""
 
 
 class Campaign:
     def __init__(
-        self, wishes: Wishes, generator: Worker, scratch: Path, slots: int, warn: Callable[[str], None]
+        self,
+        wishes: Wishes,
+        steering: Steering,
+        generator: Worker,
+        scratch: Path,
+        slots: int,
+        warn: Callable[[str], None],
     ) -> None:
-        """`slots` is how many results a program gets."""
-        self._wishes, self._slots, self._warn = wishes, slots, warn
+        """`steering` is what earlier campaigns have learnt, and `slots` how many results a program gets."""
+        self._steering, self._slots, self._warn = steering, slots, warn
         self._faults: set[str] = set()
         self._generator, self._scratch = generator, scratch
-        self._steering = Steering()
-        self._order: list[tuple[str, Program]] = []
-        self._counts: Counter[str] = Counter()
-        self._failing: dict[str, set[str]] = {}
-        self._judged = 0
+        self._ran: set[str] = set()
+        self._open: dict[str, _Open] = {}
+        self._planner = Planner(wishes, steering, self._ran)
         self._changed = threading.Condition()
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._ran)
 
-    def resume(self, cases: Mapping[str, CaseRecord], results: Sequence[Result]) -> list[tuple[str, Program]]:
+    def resume(self, stored: StoredRun) -> list[tuple[str, Program]]:
         """Take up a stored run. Returns its programs that still lack results."""
-        for record in cases.values():
+        for record in (stored.considered or stored.cases).values():
             self._admit(record.id, parse_program(record.program))
-            self._counts[record.id] = 0 if record.passed_over is None else self._slots
-        self.add(results)
-        return [(case, program) for case, program in self._order if self._counts[case] < self._slots]
+            if record.passed_over is not None:
+                self.add([Result(record.id, EAGER, "", "skipped", fired=record.passed_over)] * self._slots, {})
+        self.add(stored.results, stored.code)
+        return [(case, each.program) for case, each in self._open.items() if len(each.results) < self._slots]
 
-    def add(self, results: Sequence[Result]) -> None:
+    def add(self, results: Sequence[Result], code: Mapping[tuple[str, str], str]) -> None:
+        kinds = {key: kernel_kinds(text) for key, text in code.items()}
         with self._changed:
             for result in results:
-                self._counts[result.case] += 1
-                if result.verdict in FINDINGS:
-                    self._failing[result.case].add(result.backend)
+                self._open[result.case].results.append(result)
+            for (case, backend), found in kinds.items():
+                self._open[case].kinds[backend] = found
             self._changed.notify_all()
 
+    def learnt(self) -> Steering:
+        """At the end, from every program that has all its results."""
+        with self._changed:
+            for case in [case for case, each in self._open.items() if len(each.results) >= self._slots]:
+                self._steer_by(case)
+        return self._steering
+
+    def _steer_by(self, case: str) -> None:
+        done = self._open.pop(case)
+        self._steering.note_results(done.program, done.results, set().union(*done.kinds.values()))
+
     def _admit(self, case: str, program: Program) -> None:
-        self._failing[case] = set()
-        self._order.append((case, program))
+        with self._changed:
+            self._open[case] = _Open(program)
+        self._ran.add(case)
         self._steering.note_tried(program)
 
     def next(self, keep: Callable[[Case], None]) -> tuple[str, Program]:
         """One caller at a time. `keep` gets the case before it is run."""
-        number = len(self._order)
-        while self._judged < number - LAG:
-            case, program = self._order[self._judged]
-            with self._changed:
-                while self._counts[case] < self._slots:
+        number = len(self)
+        with self._changed:
+            while len(self._open) > LAG:
+                case, oldest = next(iter(self._open.items()))
+                while len(oldest.results) < self._slots:
                     self._changed.wait()
-            self._steering.note_verdicts(program, self._failing[case])
-            self._judged += 1
+                self._steer_by(case)
         for attempt in range(_MOST_DUDS):
-            found = self._generated(f"{self._wishes.seed} {number} {attempt}")
-            found = found and replace(found, mode=self._wishes.modes[number % len(self._wishes.modes)])
-            if found is not None and (case := case_id(found)) not in self._failing:
+            found = self._generated(self._planner.plan(number, attempt))
+            if found is not None and (case := case_id(found)) not in self._ran:
                 op, args = format_row(found) or (None, None)
                 keep(Case(case, found, f"fuzz:{number}", op, args, synthetic=True))
                 self._admit(case, found)
                 return case, found
         raise UsageError(f"after {number:,} programs, no new valid one can be made from this selection")
 
-    def _generated(self, key: str) -> Program | None:
-        wishes = self._wishes
-        seed = random.Random(key).choice(wishes.seeds)
+    def _generated(self, plan: Plan) -> Program | None:
         self._scratch.unlink(missing_ok=True)
         try:
-            seeded = 0.5 if wishes.own_seeds else 0.15
-            return self._generator.call(Generate(key, self._steering, seed, seeded, wishes.ops, self._scratch))
+            return plan.program(self._generator.call(Generate(plan.order, self._scratch)), self._steering)
         except WorkerLost:
             return parse_program(self._scratch.read_text()) if self._scratch.exists() else None
         except InternalFault as fault:

@@ -1,8 +1,9 @@
 """The sizes, dtypes, layouts and numbers at which compilers change their code."""
 
+import contextlib
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from difftest.program import DTYPES, TensorSpec
@@ -13,7 +14,7 @@ Number = bool | int | float
 
 _DTYPES = {"f32": 8, "f16": 2.5, "bf16": 2.5, "f64": 1.5, "i64": 3, "i32": 2, "i16": 1, "i8": 2, "u8": 2.5, "b8": 2}
 # Eager has few kernels for these, so most calls that choose one are dead ends.
-_DTYPES |= {"f8e4m3fn": 0.6, "f8e5m2": 0.6, "u16": 0.4, "u32": 0.5, "u64": 0.7}
+RARE_DTYPES = {"f8e4m3fn": 0.6, "f8e5m2": 0.6, "u16": 0.4, "u32": 0.5, "u64": 0.7}
 FP8 = ("f8e4m3fn", "f8e5m2")
 _SMALL = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7)
 _AROUND_VECTORS = (7, 8, 9, 15, 16, 17, 20, 31, 32, 33, 63, 64, 65, 100, 129)
@@ -37,6 +38,18 @@ def fits(value: int, dtype: str) -> bool:
 
 
 class Choices(random.Random):
+    _dtypes: Mapping[str, float] = _DTYPES | RARE_DTYPES
+
+    @contextlib.contextmanager
+    def leaning(self, factors: Mapping[str, float]) -> Iterator[None]:
+        """Within the block, these dtypes are so many times as likely."""
+        before = self._dtypes
+        self._dtypes = {name: weight * factors.get(name, 1) for name, weight in before.items()}
+        try:
+            yield
+        finally:
+            self._dtypes = before
+
     def chance(self, share: float) -> bool:
         return self.random() < share
 
@@ -47,8 +60,8 @@ class Choices(random.Random):
         return self.chance(0.5)
 
     def dtype(self, kinds: str = "fib") -> str:
-        names = [name for name in _DTYPES if kind(name) in kinds]
-        return self.choices(names, [_DTYPES[name] for name in names])[0]
+        names = [name for name in self._dtypes if kind(name) in kinds]
+        return self.choices(names, [self._dtypes[name] for name in names])[0]
 
     def size(self, least: int = 0) -> int:
         size = 0 if self.chance(0.01) else self.choice(_SMALL if self.chance(0.55) else _AROUND_VECTORS)
@@ -96,6 +109,11 @@ class Choices(random.Random):
         rare = [value for value in _RARE_FLOATS if not (exact and dtype == "f16" and 65504 < abs(value) < math.inf)]
         value = self.choice(rare if self.chance(0.12) else _FLOATS)
         return 448.0 if dtype in FP8 and abs(value) > 448 else value
+
+    def whole_number(self, dtype: str) -> int:
+        """Of any magnitude that the dtype holds, and most often just short of what a narrower one does."""
+        bits = self.choice([bits for bits in (7, 8, 15, 16, 24, 31, 31, 32, 53, 63) if fits(2**bits - 1, dtype)])
+        return self.pick(2**bits - 1, self.randrange(2 ** (bits - 1), 2**bits))
 
     def divisor(self, dtype: str) -> Number:
         """Dividing an integer by 0, or the least one by -1, traps."""

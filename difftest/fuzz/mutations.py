@@ -30,7 +30,7 @@ def mutated(seed: Program, random: Choices) -> Program:
     """With one to three changes. It may be invalid."""
     inputs = tuple((name, TensorSpec(s.shape, s.dtype, s.stride, s.offset, s.values)) for name, s in seed.inputs)
     program = prepare(replace(seed, inputs=inputs, name=None), "cpu", None, _SCALED).dense().program
-    changes: list[Callable[[Program, Choices], Program]] = [_sizes, _dtypes, _layouts, _arguments]
+    changes: list[Callable[[Program, Choices], Program]] = [_sizes, _dtypes, relaid, _arguments]
     for change in random.sample(changes, random.randint(1, 3)):
         program = change(program, random)
     return program
@@ -65,14 +65,15 @@ def _dtypes(program: Program, random: Choices) -> Program:
     return replace(program, inputs=inputs, calls=calls)
 
 
-def _layouts(program: Program, random: Choices) -> Program:
+def relaid(program: Program, random: Choices) -> Program:
     if any(call.op in _ASSUMES_LAYOUT for call in program.calls):
         return program
     bound = constrained(program) | saved(program)
-    inputs = tuple(
-        (name, spec if name in bound or spec.values else random.laid_out(spec.shape, spec.dtype, plain=0.3))
-        for name, spec in program.inputs
-    )
+
+    def other(spec: TensorSpec) -> TensorSpec:
+        return replace(random.laid_out(spec.shape, spec.dtype, plain=0.3), grad=spec.grad)
+
+    inputs = tuple((name, s if name in bound or s.values or s.constant else other(s)) for name, s in program.inputs)
     return replace(program, inputs=inputs)
 
 

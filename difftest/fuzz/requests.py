@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from difftest.fuzz.steering import Steering
+from difftest.fuzz.orders import Order
 from difftest.program import Program
 from difftest.worker.requests import Request
 
@@ -26,16 +26,12 @@ class Catalogued(Request[set[str]]):
 
 
 @dataclass(frozen=True)
-class Generate(Request[Program | None]):
-    key: str
-    steering: Steering
-    seed: Program
-    seeded: float
-    ops: Sequence[str]
+class Generate(Request[list[Program]]):
+    order: Order
     scratch: Path
 
-    def answer(self, service: "Service") -> Program | None:
+    def answer(self, service: "Service") -> list[Program]:
         from difftest.fuzz.generate import generate
 
         with service.harness.own_work():
-            return generate(self.key, self.steering, self.seed, self.seeded, self.ops, self.scratch)
+            return generate(self.order, self.scratch)

@@ -121,6 +121,21 @@ class Distinct:
 
 
 @dataclass(frozen=True)
+class Labels:
+    """Each row has some distinct classes below `stop`, and is filled up with -1."""
+
+    stop: int
+    strict = True
+
+    def sample(self, shape: Sequence[int], dtype: torch.dtype, random: Random) -> Tensor:
+        values = Distinct(self.stop, -1).sample(shape, dtype, random)
+        if not shape:
+            return values
+        counts = random.integers(0, shape[-1] + 1, (*shape[:-1], 1))
+        return values.where(torch.arange(shape[-1], device=random.device) < counts, -1)
+
+
+@dataclass(frozen=True)
 class Offsets:
     """Where each bag starts among `count` indices: ascending from 0, and with `closed`, ending at `count`."""
 

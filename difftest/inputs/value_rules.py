@@ -15,7 +15,7 @@ from difftest.aten import attention
 from difftest.aten.dtypes import FP8, WIDE_UNSIGNED
 from difftest.aten.foreach import foreach_operators, single_calls
 from difftest.aten.tables import Arguments, Table, named
-from difftest.inputs.domains import Between, Distinct, Domain, Ends, Indices, Offsets, Ordinary, is_inexact
+from difftest.inputs.domains import Between, Distinct, Domain, Ends, Indices, Labels, Offsets, Ordinary, is_inexact
 
 Domains = dict[str, Any]
 value_rules: Table[Callable[[Arguments], Domains]] = Table()
@@ -31,6 +31,7 @@ _FIXED: dict[str, Domains] = {
     "asin acos atanh erfinv": {"self": Between(-0.98, 0.98)},
     "acosh": {"self": Between(1, 8)},
     "logit": {"self": Between(0.02, 0.98)},
+    "kl_div": {"target": Between(0.02, 0.98)},
     "xlogy": {"other": _POSITIVE},
     "reciprocal": {"self": Between(0.25, 4, signed=True)},
     "addcdiv": {"tensor2": Between(0.25, 4, signed=True)},
@@ -175,10 +176,25 @@ def _embedding_bag(a: Arguments) -> Domains:
     return {"indices": Indices(a.weight.shape[0]), "offsets": Offsets(a.indices.numel(), closed)}
 
 
-@value_rules("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
+@value_rules("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward nll_loss_nd")
 def _nll_loss(a: Arguments) -> Domains:
     classes = a.self.shape[min(1, a.self.dim() - 1)]
     return {"target": Indices(classes, also=a.ignore_index), "weight": Between(0.25, 2, strict=True)}
+
+
+@value_rules("cross_entropy_loss")
+def _cross_entropy(a: Arguments) -> Domains:
+    return {"target": _PROBABILITY, "weight": _SCALE} if is_inexact(a.target.dtype) else _nll_loss(a)
+
+
+@value_rules("multi_margin_loss")
+def _margin_loss(a: Arguments) -> Domains:
+    return {"target": Indices(a.self.shape[-1])}
+
+
+@value_rules("multilabel_margin_loss multilabel_margin_loss_forward")
+def _multilabel_loss(a: Arguments) -> Domains:
+    return {"target": Labels(_extent(a.self, -1))}
 
 
 @value_rules("_sparse_coo_tensor_with_dims_and_tensors")

@@ -15,9 +15,10 @@ def is_lasting(outcome: Outcome) -> bool:
     return not (is_lost or outcome.flaky or outcome.transient)
 
 
-def _rank(outcome: Outcome) -> int:
-    """A fault of difftest's own must not hide behind a milder verdict of another draw."""
-    return VERDICTS.index("error" if outcome.kind == INTERNAL else outcome.verdict)
+def _rank(outcome: Outcome) -> tuple[int, bool]:
+    """A fault of difftest's own must not hide behind a milder verdict of another draw, nor values behind strides."""
+    is_slight = outcome.kind in ("strides", "sign of zero")
+    return VERDICTS.index("error" if outcome.kind == INTERNAL else outcome.verdict), not is_slight
 
 
 def _largest(figures: Sequence[float | None]) -> float | None:

@@ -26,7 +26,7 @@ from difftest.runner.lane import Lane, Sink, Witness
 from difftest.runner.limits import Memory, Quiet, available_memory
 from difftest.runner.threads import Feed, in_threads
 from difftest.settings import EAGER, BackendSpec, Settings
-from difftest.worker.requests import DeviceMemory, ListPasses, Validate
+from difftest.worker.requests import DeviceMemory, ListPasses, Reply, Request, Validate
 
 _WORKER_BYTES = 2**29
 # Starting a lane costs about as much as this many cases.
@@ -171,6 +171,14 @@ class Pool:
                 with suppress(WorkerLost):  # a user's patch may kill every compilation, which the cases will show
                     hello.passes = self._first[label].call(ListPasses())
             hello.code = hello.code or code_of_libraries(hello.versions)
+
+    def ask_each(self, request: Request[Reply]) -> list[Reply]:
+        """One worker of each backend that runs on this machine, before any case. One that dies gives no reply."""
+        replies = []
+        for worker in self._first.values():
+            with suppress(WorkerLost):
+                replies.append(worker.call(request))
+        return replies
 
     def screens(self) -> list[str]:
         """The backends that know a pass of `settings.fired`, or that could not list theirs."""

@@ -96,7 +96,8 @@ def _convolution(b: Builder, op: str) -> list[Value]:
 @makes("network", "avg_pool1d", spatial=1)
 @makes("network", "max_pool2d_with_indices_backward", forward=aten.max_pool2d_with_indices)
 @makes("network", "max_pool3d_with_indices", spatial=3)
-@makes("network", "max_pool2d_with_indices")
+@makes("network", "max_pool2d_with_indices max_pool2d")
+@makes("network", "max_pool1d", 0.5, spatial=1)
 def _pool(b: Builder, op: str, spatial: int = 2, forward: Any = None) -> list[Value]:
     x, random = _image(b, spatial), b.random
     kernel = [random.pick(1, 2, 3, 3, 4, 6) for _ in range(spatial)]
@@ -125,7 +126,9 @@ def _adaptive(b: Builder, op: str, spatial: int = 2) -> list[Value]:
     return b.call(op, x, size)
 
 
-@makes("network", "upsample_nearest1d.vec", spatial=1)
+@makes("network", "upsample_nearest1d.vec upsample_linear1d.vec _upsample_nearest_exact1d.vec", spatial=1)
+@makes("network", "upsample_nearest3d.vec upsample_trilinear3d.vec", 0.5, spatial=3)
+@makes("network", "_upsample_nearest_exact2d.vec", 0.5)
 @makes("network", "upsample_nearest2d.vec upsample_bilinear2d.vec upsample_bicubic2d.vec")
 def _upsample(b: Builder, op: str, spatial: int = 2) -> list[Value]:
     random = b.random

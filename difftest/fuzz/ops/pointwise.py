@@ -11,6 +11,7 @@ from difftest.program import Symbol
 @makes("pointwise", "abs neg sign relu floor ceil round trunc square logical_not isnan isinf signbit clone", 1.5)
 @makes("pointwise", "sgn frac reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf isfinite", 0.7)
 @makes("pointwise", "sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma sinc deg2rad", 0.4)
+@makes("pointwise", "log_sigmoid selu digamma i0 special_erfcx special_entr special_ndtr special_i0e angle", 0.3)
 @makes("pointwise", "silu mish hardsigmoid hardswish relu6 isposinf isneginf logit bitwise_not", 0.6)
 def _unary(b: Builder, op: str) -> list[Value]:
     return b.call(op, b.subject())
@@ -19,6 +20,7 @@ def _unary(b: Builder, op: str) -> list[Value]:
 @makes("pointwise", "mul.Tensor maximum minimum", 3)
 @makes("pointwise", "eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor fmax fmin")
 @makes("pointwise", "logical_and logical_or logical_xor bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor")
+@makes("pointwise", "logaddexp2 special_xlog1py isclose true_divide.Tensor", 0.3)
 @makes("pointwise", "atan2 hypot copysign.Tensor logaddexp xlogy.Tensor heaviside ldexp.Tensor", 0.6)
 def _binary(b: Builder, op: str) -> list[Value]:
     x = b.subject()

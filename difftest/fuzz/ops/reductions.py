@@ -17,6 +17,7 @@ def _widened(b: Builder, x: Value, kinds: str = "fi") -> dict[str, Any]:
 @makes("reduction", "nansum", 1.2, kinds="fi")
 @makes("reduction", "any.dims all.dims logsumexp", 1.2)
 @makes("reduction", "mean.dim", 1.2, kinds="f")
+@makes("reduction", "nanmean", 0.4, kinds="f")
 def _over_dims(b: Builder, op: str, kinds: str = "") -> list[Value]:
     x = b.subject()
     keywords = _widened(b, x, kinds) if kinds else {}
@@ -47,7 +48,7 @@ def _over_dim_or_all(b: Builder, op: str) -> list[Value]:
     return b.call(op, x, dim=None if b.random.chance(0.4) else b.random.dim(x.rank), keepdim=b.random.flag())
 
 
-@makes("reduction", "var.correction std.correction var_mean.correction var.dim")
+@makes("reduction", "var.correction std.correction var_mean.correction std_mean.correction var.dim")
 def _variance(b: Builder, op: str) -> list[Value]:
     x, random = b.subject("f"), b.random
     if takes(op, "unbiased"):

@@ -145,7 +145,7 @@ def _mirror(b: Builder, op: str, rank: int) -> list[Value]:
     return b.call(op, x, [b.random.pick(0, 1, 1, 2, 3, -1) for _ in range(2 * rank)])
 
 
-@makes("rearrange", "slice_scatter select_scatter diagonal_scatter", 2)
+@makes("embed", "slice_scatter select_scatter diagonal_scatter", 2)
 def _embed(b: Builder, op: str) -> list[Value]:
     x, random = b.subject(ranks=(2, 3) if takes(op, "offset") else _RANKED, least=1), b.random
     dim = random.dim(x.rank)
