@@ -20,7 +20,10 @@ import time
 
 import psutil
 
-_NUMBER = struct.Struct("i")
+# A copy sends its id, and the template its exit status. One that dies at once must not have the second taken for the
+# first: to end the group of "process 1" is to kill every process.
+_NUMBER = struct.Struct("ci")
+_ID, _STATUS = b"i", b"s"
 _MODULES = ("torch", "torch._dynamo", "difftest.worker.main", "difftest.worker.startup")
 # Importing Dynamo may wake a GPU's driver, which does not survive a fork.
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
@@ -31,10 +34,10 @@ def can_fork() -> bool:
     return sys.platform == "linux" and not any(map(os.path.exists, _DRIVERS))
 
 
-def _number(channel: socket.socket) -> int | None:
+def _number(channel: socket.socket, wanted: bytes) -> int | None:
     with contextlib.suppress(OSError, struct.error):
-        number: int = _NUMBER.unpack(channel.recv(_NUMBER.size))[0]
-        return number
+        kind, number = _NUMBER.unpack(channel.recv(_NUMBER.size))
+        return int(number) if kind == wanted else None
     return None
 
 
@@ -48,7 +51,7 @@ class Forked:
 
     def poll(self) -> int | None:
         if self.returncode is None and self._has_news():
-            status = _number(self._channel)
+            status = _number(self._channel, _STATUS)
             # If the template has died, the process may well live on.
             if status is not None or not self._is_alive():
                 self.returncode = _UNKNOWN_STATUS if status is None else status
@@ -94,7 +97,7 @@ class Template:
         with theirs, self._mutex, contextlib.suppress(OSError):
             socket.send_fds(self._control, [b"+"], [connection, log, theirs.fileno()])
         ours.settimeout(patience)
-        if (pid := _number(ours)) is None:
+        if (pid := _number(ours, _ID)) is None:
             ours.close()
             return None
         return Forked(pid, ours)
@@ -127,7 +130,7 @@ def _become_worker(log: int, channel: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     with channel:
-        channel.send(_NUMBER.pack(os.getpid()))
+        channel.send(_NUMBER.pack(_ID, os.getpid()))
     for stream in (1, 2):
         os.dup2(log, stream)
     os.close(log)
@@ -142,7 +145,7 @@ def _make_copies(control: socket.socket) -> int:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 with contextlib.suppress(KeyError, OSError), channels.pop(ended[0]) as channel:
-                    channel.send(_NUMBER.pack(os.waitstatus_to_exitcode(ended[1])))
+                    channel.send(_NUMBER.pack(_STATUS, os.waitstatus_to_exitcode(ended[1])))
 
     signal.signal(signal.SIGCHLD, reap)
     while descriptors := socket.recv_fds(control, 1, 3)[1]:

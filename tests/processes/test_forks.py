@@ -1,12 +1,15 @@
 import os
 import signal
+import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
 from invoking import Invoke
 
 from difftest.processes import workers
-from difftest.processes.forks import can_fork
+from difftest.processes.forks import Template, can_fork
 from difftest.processes.nursery import Nursery
 from difftest.processes.workers import ProcessWorker
 from difftest.results.outcomes import WorkerLost
@@ -47,6 +50,20 @@ def test_a_forked_workers_death_is_described_and_the_next_has_the_same_template(
     with pytest.raises(WorkerLost, match=said):
         worker.call(Invoke(*call))
     assert process_of(worker).ppid() == template
+
+
+def test_the_status_of_a_copy_that_dies_at_once_is_not_taken_for_its_id():
+    code = "import os, socket, sys; from difftest.processes import forks; "
+    code += "forks._become_worker = lambda *_: os._exit(1); forks._make_copies(socket.socket(fileno=int(sys.argv[1])))"
+    ours, theirs = socket.socketpair()
+    with theirs, open(os.devnull) as nowhere:
+        process = subprocess.Popen([sys.executable, "-c", code, str(theirs.fileno())], pass_fds=[theirs.fileno()])
+        template = Template(process, ours)
+        try:
+            assert template.fork(nowhere.fileno(), nowhere.fileno(), 60) is None
+            assert process.poll() is None
+        finally:
+            template.close()
 
 
 def test_a_worker_is_replaced_only_once_it_has_grown(worker):
