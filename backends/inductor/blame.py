@@ -224,6 +224,6 @@ class Inquiry:
             options = ", ".join(f"{key}={value}" for key, value in _CODEGEN_SWITCHES[cure].items())
             why = f"right with {cure} ({options})"
         # The other switches are about how operators meet.
-        is_narrow = len(guilty) == 1 and cure == "vectorisation off"
-        culprit = f"the vector code for {guilty[0].name}" if is_narrow else None
+        is_narrow = len(guilty) == 1 and cure in (None, "vectorisation off")
+        culprit = f"the {'vector ' * bool(cure)}code for {guilty[0].name}" if is_narrow else None
         return replace(_blame("codegen", f"{what}: {why}"), culprit=culprit, cure=cure)

@@ -92,13 +92,13 @@ class Ending:
         require(backends, list(pairs), "this run")
         return replace(self, pairs=pairs)
 
-    def finish(self, folder: Path, command: str, interrupted: bool) -> Status:
+    def finish(self, folder: Path, command: str, interrupted: bool, triage_follows: bool = False) -> Status:
         """End the run in the folder, whose store must be closed. `command` is the one that would resume it."""
         run = read_run(folder)
         problem = self._judge(run, folder)
         print_summary(run)
         say(f"Report: {publish(run, folder)}")
-        if any(result.verdict in FINDINGS and not result.known for result in run.results):
+        if not triage_follows and any(result.verdict in FINDINGS and not result.known for result in run.results):
             say(f"To group, reduce and blame the failures: {shlex.join(['difftest', 'triage', str(folder)])}")
         if run.missing:
             cause = "Interrupted" if interrupted else "The budget ran out"

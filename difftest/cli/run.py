@@ -191,7 +191,7 @@ def run(
                 pool.close()
                 interrupted = True
     del chosen, sweep  # the report needs their memory
-    status = end.finish(folder, command, interrupted)
+    status = end.finish(folder, command, interrupted, then_triage and not interrupted)
     if then_triage and status is not Status.INTERRUPTED:
         total = budget and max(_LEAST_TRIAGE, _TRIAGE_SHARE * options.seconds("--budget", budget))
         try:

@@ -91,6 +91,7 @@ def traits(program: Program) -> set[str]:
             found.add("an empty input")
     roles = {
         "training": program.mode == "train",
+        "autocast": program.autocast,
         "later calls": program.later,
         "numbers as arguments": program.numbers,
         "a constant": any(spec.constant for _, spec in program.inputs),
