@@ -37,7 +37,7 @@ from difftest.backend import (
 
 from ..common.blame import ModelTrials, ProgramTrials, Trials, blame_eager
 from ..common.dynamo import WithConstants, constant_places, parse_options
-from ..common.script import torch_script, torch_settings, with_constants
+from ..common.script import torch_script, torch_settings
 from ..common.versions import torch_versions
 from ..inductor import classify
 from ..inductor.blame import Inquiry
@@ -188,9 +188,8 @@ class Aoti:
         return _PACKAGED.format(options=f", inductor_configs={{{options}}}" if options else "")
 
     def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
-        functions = [with_constants(program), self._packaging()]
-        call = "packaged(model(inputs), tuple(inputs))"
-        return torch_script(program, self._target, call, ["import torch._inductor"], functions=functions)
+        call, imports = "packaged(model, tuple(inputs))", ["import torch._inductor"]
+        return torch_script(program, self._target, call, imports, functions=[self._packaging()], has_model=True)
 
     def model_script(self, blame: Blame) -> Script:
         body = "\n\n".join(["\n".join(torch_settings(self._target)) + "\n", self._packaging(), _COMPILE_MODEL])

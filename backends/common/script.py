@@ -8,37 +8,21 @@ from difftest.backend import Program, Script, Target, function_source, literal, 
 from .dynamo import constant_places, dynamism, freezes
 
 _AUTOCAST = {"bf16": "bfloat16", "f16": "float16"}
-REQUIRE_DYNAMO = """\
-if "1" in (os.getenv("TORCHDYNAMO_DISABLE"), os.getenv("TORCH_COMPILE_DISABLE")):
-    print("torch.compile is switched off in this environment")
-    sys.exit(2)"""
-
-
-_WITH_CONSTANTS = """\
+REQUIRE_DYNAMO = (
+    'assert "1" not in map(os.getenv, ["TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"]), "torch.compile is off"'
+)
+_MODEL = """\
 class Model(torch.nn.Module):
-    def __init__(self, inputs):
-        super().__init__()
-{buffers}
-
     def forward(self, *inputs):
         return f({arguments})
 
-
-models = []
-
-
-def model(inputs):
-    if not models:
-        models.append(Model(inputs))
-    return models[0]
+model = Model()
 """
 
 
-def _run(program: Program, call: str) -> list[str]:
-    if program.mode == "eval":
-        return [f"def run(inputs):\n    return {call}(*inputs)\n"]
+def _train(program: Program) -> str:
     count, written = len(program.inputs) + len(program.numbers), written_inputs(program)
-    lines = [f"arguments, cotangents = inputs[:{count}], inputs[{count}:]"]
+    lines = []
     for n in program.gradients:
         if program.inputs[n][0] in written:
             lines.append(f"leaf{n} = arguments[{n}].clone().requires_grad_()")
@@ -46,26 +30,22 @@ def _run(program: Program, call: str) -> list[str]:
         else:
             lines.append(f"leaf{n} = arguments[{n}] = arguments[{n}].detach().requires_grad_()")
     leaves = ", ".join(f"leaf{n}" for n in program.gradients)
-    lines += [
+    lines = [
+        f"arguments = inputs[:{count}]",
+        *lines,
         "outputs = function(*arguments)",
-        "pairs = [(y, g) for y, g in zip(outputs, cotangents) if y.requires_grad]",
-        "if not pairs:",
-        f"    return [*outputs, *[None] * {len(program.gradients)}]",
-        "roots, cotangents = zip(*pairs)",
-        f"return [*outputs, *torch.autograd.grad(roots, [{leaves}], cotangents, allow_unused=True)]",
+        f"roots = [(y, grad) for y, grad in zip(outputs, inputs[{count}:]) if y.requires_grad]",
+        f"grads = torch.autograd.grad([y for y, _ in roots], [{leaves}], [g for _, g in roots], allow_unused=True)",
+        "return [*outputs, *grads]",
     ]
-    train = "def train(function, inputs):\n" + "".join(f"    {line}\n" for line in lines)
-    return [train, f"def run(inputs):\n    return train({call}, inputs)\n"]
+    return "def train(function, inputs):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def with_constants(program: Program) -> str:
-    """A module that holds the constants as buffers, as the adapter's does."""
-    places = constant_places(program)
-    count = len(program.inputs) + len(program.numbers)
-    return _WITH_CONSTANTS.format(
-        buffers="\n".join(f'        self.register_buffer("constant{n}", inputs[{n}])' for n in places).rstrip()
-        or "        pass",
-        arguments=", ".join(f"self.constant{n}" if n in places else f"inputs[{n}]" for n in range(count)),
+def _with_constants(program: Program) -> str:
+    """`model`, which takes the constants from its buffers, as the adapter's does."""
+    places, count = constant_places(program), len(program.inputs) + len(program.numbers)
+    return _MODEL.format(
+        arguments=", ".join(f"self.constant{n}" if n in places else f"inputs[{n}]" for n in range(count))
     )
 
 
@@ -83,22 +63,27 @@ def torch_script(
     setup: Sequence[str] = (),
     functions: Sequence[str] = (),
     files: Mapping[str, str | bytes] | None = None,
+    has_model: bool = False,
 ) -> Script:
-    """The program as `f`, and a `run` that gives the inputs to `call`."""
-    lines = ["aten = torch.ops.aten", *torch_settings(target)]
-    plain = "f"
+    """The program as `f`, and a `run` that gives the inputs to `call`. That may use `model`, if it `has_model`."""
+    subject = f"aten = torch.ops.aten\n\n{function_source(program, target.device)}\n"
+    lines, plain = [*torch_settings(target), *setup], "f"
     if program.autocast:
         lines.append(f"autocast = torch.autocast({target.device!r}, torch.{_AUTOCAST[program.autocast]})")
         call, plain = f"autocast({call})", "autocast(f)"
-    parts = [
-        "\n".join([*lines, *setup]) + "\n",
-        function_source(program, target.device),
-        *functions,
-        *_run(program, call),
-    ]
-    eager = f"lambda inputs: train({plain}, inputs)" if program.mode == "train" else f"lambda inputs: {plain}(*inputs)"
-    imports = [*imports, "import sys", "from math import inf, nan", "import torch"]
-    return Script(imports, "\n\n".join(parts), files=files or {}, eager=eager)
+    trains = program.mode == "train"
+    calling = "train({}, inputs)" if trains else "{}(*inputs)"
+    buffers = [f'model.register_buffer("constant{n}", inputs[{n}])' for n in constant_places(program) if has_model]
+    run = "def run(inputs):\n" + "".join(f"    {line}\n" for line in [*buffers, f"return {calling.format(call)}"])
+    parts = ["\n".join(lines) + "\n", *[_with_constants(program)] * has_model, *functions]
+    return Script(
+        [*imports, "import sys", "from math import inf, nan", "import torch"],
+        subject + "\n".join([*parts, *([_train(program)] if trains else []), run]),
+        files=files or {},
+        eager=f"lambda inputs: {calling.format(plain)}",
+        subject=subject,
+        threads=lines[:1],
+    )
 
 
 def compiled_script(
@@ -111,16 +96,17 @@ def compiled_script(
 ) -> Script:
     """The program under torch.compile. `backend` is an expression."""
     settings = [f"backend={backend}"] if backend else []
-    settings += ["fullgraph=True", f"dynamic={dynamism(target, program)}"]
+    # A first call is static unless it is told otherwise.
+    settings += ["fullgraph=True", *["dynamic=True"] * bool(dynamism(target, program))]
     if options:
         settings.append(f"options={{{', '.join(f'{key!r}: {literal(value)}' for key, value in options.items())}}}")
     setup = ["torch.compiler.config.force_disable_caches = True", REQUIRE_DYNAMO, *setup]
     setup += [f"torch._dynamo.config.recompile_limit = {2 * program.times_called}"] * (program.times_called > 4)
-    module = [with_constants(program)] if constant_places(program) else []
-    call = f"torch.compile({'model(inputs)' if module else 'f'}, {', '.join(settings)})"
+    has_model = bool(constant_places(program))
+    call = f"torch.compile({'model' if has_model else 'f'}, {', '.join(settings)})"
     imports = ["import os"]
     if freezes(options):
         imports.append("import torch._inductor.config")
         setup.append("torch._inductor.config.freezing = True  # Dynamo reads this, and not the option")
         call = f"torch.no_grad()({call})"
-    return torch_script(program, target, call, imports, setup, module, files)
+    return torch_script(program, target, call, imports, setup, files=files, has_model=has_model)

@@ -54,7 +54,7 @@ def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: S
     text = model_source(exported.model) if exported and blame.project == "onnxruntime" else None
     if text:
         parts = [f'MODEL = r"""\n{text.strip()}\n"""\n']
-        lines = _numpy_lines(inputs, complex_outputs, beyond_numpy)
+        lines = _numpy_lines(inputs, complex_outputs, beyond_numpy, settings)
     else:
         is_changed = targets != [node.target for node in module.graph.nodes]
         parts = _torch_parts(program, module if is_changed else None, written, settings)
@@ -68,13 +68,18 @@ def script(program: Program, inputs: Sequence[Tensor], blame: Blame, settings: S
             f"inputs[{n}] = outputs.pop()",
         ]
     parts += [inspect.getsource(arrays.run_in_any_dtype)] * beyond_numpy
-    parts += [
-        _function("open_session(model)", _session_lines(settings)),
-        _function("run(inputs)", [*lines, "return outputs"]),
-    ]
+    last = lines.pop().replace("outputs = ", "return ", 1) if lines[-1].startswith("outputs = ") else "return outputs"
+    parts.append(_function("run(inputs)", [*lines, last]))
     # On CUDA, torch goes first so that both use its libraries.
     libraries = ["import onnx" if text else "import torch", *_ARRAY_IMPORTS * beyond_numpy, _RUNTIME]
-    return Script([*_TELEMETRY, *dict.fromkeys(libraries)], "\n\n".join(parts), "numpy" if text else "torch", files)
+    return Script(
+        [*_TELEMETRY, *dict.fromkeys(libraries)],
+        "\n".join(parts),
+        "numpy" if text else "torch",
+        files,
+        subject=parts[0] + "\n",
+        threads=[line for line in lines if line.startswith("options.intra_op_num_threads")],
+    )
 
 
 def _output_dtypes(module: fx.GraphModule, inputs: Sequence[Tensor]) -> list[torch.dtype | None]:
@@ -100,19 +105,19 @@ def _function(signature: str, lines: Sequence[str]) -> str:
 
 
 def _session_lines(settings: Settings) -> list[str]:
-    lines = ["options = ort.SessionOptions()"]
+    lines, defaults = ["options = ort.SessionOptions()"], onnxruntime.SessionOptions()
     for name, value in settings.attributes.items():
-        if isinstance(value, onnxruntime.GraphOptimizationLevel):
-            lines.append(f"options.{name} = ort.GraphOptimizationLevel.{value.name}")
-        elif name != "log_severity_level":
-            lines.append(f"options.{name} = {value}")
+        # Nodes run one after another, so no threads work between them.
+        if name not in ("log_severity_level", "inter_op_num_threads") and value != getattr(defaults, name):
+            is_level = isinstance(value, onnxruntime.GraphOptimizationLevel)
+            lines.append(f"options.{name} = {'ort.' * is_level}{value}")
     lines += [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in settings.chosen_entries.items()]
     provider = (settings.provider, dict(settings.provider_options)) if settings.provider_options else settings.provider
     arguments = f"providers=[{provider!r}]"
     if settings.disabled_optimizers:
         arguments += f", disabled_optimizers={list(settings.disabled_optimizers)}"
     if settings.device.type == "cpu":
-        return [*lines, f"return ort.InferenceSession(model.SerializeToString(), options, {arguments})"]
+        return [*lines, f"session = ort.InferenceSession(model.SerializeToString(), options, {arguments})"]
     return [
         "ort.preload_dlls()",
         *lines,
@@ -120,25 +125,25 @@ def _session_lines(settings: Settings) -> list[str]:
         f"if session.get_providers()[0] != {settings.provider!r}:",
         f'    print("cannot run: {settings.provider} did not load", file=sys.stderr)',
         "    sys.exit(2)",
-        "return session",
     ]
 
 
 def _run_lines(values: Sequence[str], beyond_numpy: bool) -> list[str]:
     feed = ", ".join(f'"{input_name(position)}": {value}' for position, value in enumerate(values))
-    return [
-        f"feed = {{{feed}}}",
-        f"outputs = {'run_in_any_dtype(session, feed)' if beyond_numpy else 'session.run(None, feed)'}",
-    ]
+    run = "run_in_any_dtype(session" if beyond_numpy else "session.run(None"
+    return [f"outputs = {run}, {{{feed}}})"]
 
 
-def _numpy_lines(inputs: Sequence[Tensor], complex_outputs: Sequence[bool], beyond_numpy: bool) -> list[str]:
+def _numpy_lines(
+    inputs: Sequence[Tensor], complex_outputs: Sequence[bool], beyond_numpy: bool, settings: Settings
+) -> list[str]:
     values = [
         f"np.stack([inputs[{n}].real, inputs[{n}].imag], -1)" if tensor.is_complex() else f"inputs[{n}]"
         for n, tensor in enumerate(inputs)
     ]
     return [
-        "session = open_session(onnx.parser.parse_model(MODEL))",
+        "model = onnx.parser.parse_model(MODEL)",
+        *_session_lines(settings),
         *_run_lines(values, beyond_numpy),
         *(
             f"outputs[{n}] = outputs[{n}].view(np.result_type(outputs[{n}], np.complex64))[..., 0]"
@@ -151,7 +156,7 @@ def _numpy_lines(inputs: Sequence[Tensor], complex_outputs: Sequence[bool], beyo
 def _torch_parts(
     program: Program, rewritten: fx.GraphModule | None, written: Sequence[int], settings: Settings
 ) -> list[str]:
-    parts = ["aten = torch.ops.aten\n", function_source(program, str(settings.device))]
+    parts = [f"aten = torch.ops.aten\n\n{function_source(program, str(settings.device))}"]
     if rewritten is not None:
         parts.append("# The same as f, in operators that the exporter takes.\n" + graph_source(rewritten, "exportable"))
         result = "tuple(exportable(*inputs))"
@@ -191,7 +196,7 @@ def _torch_lines(
         f"    opset_version={OPSET}, dynamo=True, optimize={settings.optimize}, verbose=False,",
         ").model_proto",
         f"model.ir_version = {IR_VERSION}",
-        "session = open_session(model)",
+        *_session_lines(settings),
         *_run_lines([array(n) for n in range(len(inputs))], beyond_numpy),
         f"outputs = [{'to_torch' if beyond_numpy else 'torch.from_numpy'}(output){moved} for output in outputs]",
         *(

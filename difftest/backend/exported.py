@@ -210,5 +210,6 @@ class ExportBackend:
     def script(self, program: Program, inputs: Sequence[Tensor], blame: Blame) -> Script:
         (own_head, own), (head, shared) = _quoted(self.module), _quoted(pure)
         run = _RUN.format(**_places(program), threads=self.target.threads, options=dict(self.target.options))
-        parts = ["aten = torch.ops.aten\n", function_source(program, "cpu"), own, shared, run]
-        return Script([*own_head, *head], "\n\n".join(parts), eager="lambda inputs: f(*inputs)")
+        subject = f"aten = torch.ops.aten\n\n{function_source(program, 'cpu')}\n"
+        body = subject + "\n\n".join([own, shared, run])
+        return Script([*own_head, *head], body, eager="lambda inputs: f(*inputs)", subject=subject)

@@ -28,6 +28,10 @@ class Script:
     """An expression for a function like `run` that uses eager, whose result the script then prints too."""
     device: str | None = None
     """Where the inputs go, if not to the run's device: that which was simulated."""
+    subject: str = ""
+    """The start of `body`, if that only defines the program. The inputs then follow it, so that the bug comes first."""
+    threads: Sequence[str] = ()
+    """The lines of `imports` and `body` that set the number of threads. A failure that needs none goes without them."""
 
 
 class Lab(Protocol):

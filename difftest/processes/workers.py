@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -51,6 +52,9 @@ class Worker(Protocol):
 
     def stop(self) -> None: ...
 
+    def on_one_thread(self) -> "Worker | None":
+        """The same backend in a process that has a single thread, if there can be one."""
+
 
 def _crash(reason: str, phase: Phase, signal: str | None = None) -> WorkerLost:
     return WorkerLost(Outcome("crash", reason, phase=phase, signal=signal, fatal=True))
@@ -88,6 +92,12 @@ class ProcessWorker:
         self._asked = 0
         self._is_spent = False
         self._settled_size: int | None = None
+        self._twin: ProcessWorker | None = None
+
+    def on_one_thread(self) -> "ProcessWorker":
+        settings = replace(self._settings, threads=1)
+        self._twin = self._twin or ProcessWorker(self.spec, settings, self._nursery, self._environment)
+        return self._twin
 
     def start(self) -> Hello:
         if self._process is None:
@@ -239,6 +249,9 @@ class LocalWorker:
 
     def recycle(self) -> None:
         """There is no process to replace."""
+
+    def on_one_thread(self) -> None:
+        """There is no other process."""
 
     def stop(self) -> None:
         self._started = None

@@ -32,10 +32,9 @@ def follow(before: Program, failing: Program, changed: Program) -> Program | Non
         )
         plain = spec if len(shape) == len(spec.shape) else TensorSpec(shape, spec.dtype)
         found = restride(old if has_own_layout else plain, shape)
-        values = old.values if (old.shape, old.dtype) == (shape, spec.dtype) else None
         owner = inputs.get(found.shares or "")
         shares = found.shares if owner and owner.dtype == spec.dtype else None
-        inputs[name] = replace(found, dtype=spec.dtype, grad=spec.grad, values=values, data=None, shares=shares)
+        inputs[name] = replace(found, dtype=spec.dtype, grad=spec.grad, shares=shares)
     was, is_now = dict(before.numbers), dict(failing.numbers)
     numbers = tuple(
         (name, _size(was[name], is_now[name], new) if type(new) is type(was[name]) is int else was[name])  # type: ignore[arg-type]

@@ -25,6 +25,7 @@ from difftest.triage.passes.calls import without
 from difftest.triage.patterns import pattern
 from difftest.triage.probe import Probe
 from difftest.triage.specimen import Specimen
+from difftest.triage.validity import if_valid
 
 _MOST_EXCERPTS = 4
 
@@ -45,7 +46,7 @@ def by_excerpts(
         own = {n for n, call in enumerate(calls) if base_name(call.op) in signature.ops}
         if tries == _MOST_EXCERPTS or {base_name(calls[n].op) for n in own} != set(signature.ops):
             continue
-        excerpt = _cut(specimen, set(range(len(calls))) - own, values)
+        excerpt = if_valid(_cut, specimen, set(range(len(calls))) - own, values)
         if excerpt is None or not _has_needs(excerpt, signature, failure):
             continue
         tries += 1
@@ -54,7 +55,7 @@ def by_excerpts(
             continue
         if len(own) == len(calls):
             return finding, None
-        if (rest := _cut(specimen, own, values)) is None:
+        if (rest := if_valid(_cut, specimen, own, values)) is None:
             continue
         outcome = probe.run(rest)
         if failure.symptom.resembles(Symptom.of(outcome)):
@@ -76,17 +77,14 @@ def _cut(specimen: Specimen, removed: Collection[int], values: Mapping[str, Any]
     """With eager's results of the removed calls as inputs. None if that is no valid case."""
     if not removed:
         return specimen
-    try:
-        program = without(specimen.program, specimen.shapes, removed, values, bypass=False)
-        if program is None:
-            return None
-        validate(program)
-        known = {**values, **specimen.values}
-        given = {name: known[name] for name, _ in program.inputs if isinstance(known.get(name), Tensor)}
-        earlier = [follow(call, specimen.program, program) for call in specimen.earlier]
-        if None in earlier:
-            return None
-        inputs = draw(program, given=given)
-    except (InvalidCall, NotRunnable, RuntimeError, IndexError, ValueError):  # meta kernels raise all of these
+    program = without(specimen.program, specimen.shapes, removed, values, bypass=False)
+    if program is None:
         return None
+    validate(program)
+    known = {**values, **specimen.values}
+    given = {name: known[name] for name, _ in program.inputs if isinstance(known.get(name), Tensor)}
+    earlier = [follow(call, specimen.program, program) for call in specimen.earlier]
+    if None in earlier:
+        return None
+    inputs = draw(program, given=given)
     return replace(specimen, program=program, inputs=inputs, earlier=tuple(filter(None, earlier)))

@@ -1,8 +1,9 @@
 """One failure, from its stored result to a finding's folder."""
 
+import itertools
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,13 +13,14 @@ from difftest.inputs import NotRunnable, draws, prepare
 from difftest.processes.nursery import Nursery, Stopped
 from difftest.program import format_program
 from difftest.program.literals import MAX_LINE
+from difftest.program.parse import MAX_CALLS
 from difftest.program.printing import format_line
 from difftest.results.blame import Blame
 from difftest.results.hello import Hello
 from difftest.results.outcomes import Outcome
 from difftest.results.symptoms import VALUES, Symptom
-from difftest.results.verdicts import OUT_OF_BOUNDS
-from difftest.settings import EAGER
+from difftest.results.verdicts import FAULTLESS, OUT_OF_BOUNDS
+from difftest.settings import EAGER, PROFILES
 from difftest.store.export import replace_file
 from difftest.triage import reproducer
 from difftest.triage.causes import Signature, cause_id
@@ -28,7 +30,7 @@ from difftest.triage.grouping import Failure, signature_of, unreduced
 from difftest.triage.model_probe import ModelProbe
 from difftest.triage.passes import reduce
 from difftest.triage.probe import Probe
-from difftest.triage.reducer import Reducer
+from difftest.triage.reducer import FORMS, Reducer
 from difftest.triage.specimen import Specimen
 from difftest.worker.experiments import Notebook
 
@@ -44,6 +46,7 @@ _SORTS = {
     "absent gradient": "gets wrong which gradients there are",
 }
 _VERDICTS = {"error": "raises", "crash": "crashes", "timeout": "hangs"}
+Files = dict[str, str | bytes]
 
 
 @dataclass
@@ -68,17 +71,32 @@ class Study:
         return self.specimen is not None or self.model is not None
 
 
-def as_it_ran(failure: Failure, probe: Probe) -> list[Specimen]:
-    """The case up to each of its calls, with the one that is known to have failed first."""
+def _calls(failure: Failure, probe: Probe, back: int = 0) -> list[Specimen]:
+    """Each call of the draw that failed, or of one so far back. There are none before the first draw."""
     result = failure.result
     prepared = prepare(failure.program, result.device, result.dtype, result.budget)
-    found = draws(prepared.program, result.values)
-    which = next((which for which in found if str(which) == result.draw), found[0])
+    made = [which for profile in PROFILES for which in draws(prepared.program, profile)]
+    own = [n for n, which in enumerate(made) if which.profile == result.values]
+    if (number := next((n for n in own if str(made[n]) == result.draw), own[0]) - back) < 0:
+        return []
     prepared = prepared.resized if "dynamic" in probe.features else prepared
-    whole, drawn = prepared.dense().program, probe.draw(prepared.program, result.seed, which)
-    calls = [whole.at(number) for number in range(whole.times_called)]
-    order = sorted(range(len(calls)), key=lambda number: number + 1 != result.call)
-    return [Specimen.of(calls[number], drawn[number], calls[:number]) for number in order]
+    whole, drawn = prepared.dense().program, probe.draw(prepared.program, result.seed, made[number])
+    return [Specimen.of(whole.at(call), inputs) for call, inputs in enumerate(drawn)]
+
+
+def as_it_ran(failure: Failure, probe: Probe) -> list[Specimen]:
+    """The case up to each of its calls, with the one that is known to have failed first."""
+    calls = _calls(failure, probe)
+    order = sorted(range(len(calls)), key=lambda number: number + 1 != failure.result.call)
+    return [Specimen.of(calls[number].program, calls[number].inputs, calls[:number]) for number in order]
+
+
+def _after_earlier_draws(failure: Failure, probe: Probe, specimen: Specimen) -> Iterator[Specimen]:
+    """A run gives all its draws to one compilation. All are tried last, since one of them may fail for its own part."""
+    before = list(itertools.takewhile(bool, (_calls(failure, probe, back) for back in itertools.count(1))))[::-1]
+    for drawn in [before[:1], before[-1:], before][: 3 if len(before) > 1 else len(before)]:
+        calls = [*itertools.chain(*drawn), *specimen.each_call[:-1]][1 - MAX_CALLS :]
+        yield Specimen.of(specimen.program, specimen.inputs, calls)
 
 
 def study(failure: Failure, probe: Probe, budget: float, rest: Specimen | None = None) -> Study:
@@ -97,6 +115,9 @@ def study(failure: Failure, probe: Probe, budget: float, rest: Specimen | None =
             outcome.flaky |= attempt >= len(specimens)
             break
     else:
+        for later in () if rest else _after_earlier_draws(failure, probe, specimens[0]):
+            if failure.symptom.resembles(Symptom.of(found := probe.run(later))) and later.fails_last(found):
+                return _reduced(failure, probe, later, found, budget, started)
         # Code that leaves its buffers gives wrong values in one process and kills another.
         if {outcome.verdict, failure.symptom.verdict} != {"crash", "mismatch"}:
             return _not_again(failure, outcome, started)
@@ -198,29 +219,58 @@ def write_up(run: Path, found: Study, finding: Finding, probe: Probe, nursery: N
     if found.specimen or found.failure.case.file is None:
         whole = found.specimen.whole if found.specimen else found.failure.program
         replace_file(folder / PROGRAM, [format_line([whole]), program])
-    script, files = _script(found, finding, probe)
-    for name, content in files.items():
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
-    if script is not None:
-        replace_file(folder / SCRIPT, [script])
-        limit, tries = probe.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
-        finding.reproducer = reproducer.confirm(folder / SCRIPT, found.outcome.verdict, nursery, limit, tries)
-        if found.failure.result.simulated and finding.reproducer["status"] == reproducer.CANNOT_RUN:
-            finding.reproducer["needs_card"], script = True, f"# {NEEDS_CARD}\n{script}"
-            replace_file(folder / SCRIPT, [script])
+    script, files = _confirmed_script(folder, found, finding, probe, nursery)
     eager = Probe(probe.lane, EAGER).run(found.specimen) if found.specimen and found.outcome.worst else None
     machine = {"Device": hello.device, "Hardware": hello.hardware, **hello.settings}
     replace_file(folder / DRAFT, [draft(finding, program, script, list(files), found.outcome, eager, machine)])
     finding.seconds = round(time.monotonic() - found.started, 1)
 
 
-def _script(found: Study, finding: Finding, probe: Probe) -> tuple[str | None, dict[str, str | bytes]]:
-    """The text of the reproducer, and the files that go beside it."""
-    generated: dict[str, str | bytes] = {"generated.txt": found.outcome.code} if found.outcome.code else {}
+def _confirmed_script(
+    folder: Path, found: Study, finding: Finding, probe: Probe, nursery: Nursery
+) -> tuple[str | None, Files]:
+    """Write and run the reproducer. It sets the number of threads, unless the failure is known to do without."""
+    threads, is_needed = probe.lane.settings.threads, _needs_threads(found, probe)
+    finding.needs += [f"only with {threads} threads (1 is right)"] * bool(is_needed)
+    scripts, files = _scripts(found, finding, probe)
+    for name, content in files.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+    script = None
+    limit, tries = probe.lane.settings.timeout + _START_UP, _TRIES if finding.flaky else 1
+    for number, script in enumerate(dict.fromkeys(scripts if is_needed is False else scripts[-1:])):
+        replace_file(folder / SCRIPT, [script])
+        finding.reproducer = reproducer.confirm(folder / SCRIPT, found.outcome.verdict, nursery, limit, tries)
+        if number and finding.reproducer["confirmed"]:
+            finding.needs.append(f"only with {threads} threads (this machine's default is right)")
+        if finding.reproducer["status"] != 0:
+            break
+    if script and found.failure.result.simulated and finding.reproducer["status"] == reproducer.CANNOT_RUN:
+        finding.reproducer["needs_card"], script = True, f"# {NEEDS_CARD}\n{script}"
+        replace_file(folder / SCRIPT, [script])
+    return script, files
+
+
+def _needs_threads(found: Study, probe: Probe) -> bool | None:
+    """None if it is not known."""
+    symptom = Symptom.of(found.outcome)
+    if found.specimen is None or symptom.verdict == "timeout":
+        return None
+    if symptom.sort in FORMS or probe.device != "cpu" or found.failure.result.simulated:
+        return False
+    for _ in range(_TRIES if found.outcome.flaky else 1):
+        alone = probe.on_one_thread()
+        if alone is None or alone.verdict not in FAULTLESS:
+            return False if alone and symptom.resembles(Symptom.of(alone)) else None
+    return True
+
+
+def _scripts(found: Study, finding: Finding, probe: Probe) -> tuple[list[str], Files]:
+    """The reproducer's text without the number of threads and with it, and the files that go beside it."""
+    generated: Files = {"generated.txt": found.outcome.code} if found.outcome.code else {}
     if found.model is not None:
         text, problem = found.model.script(finding.title, found.blame)
         finding.reproducer = {"confirmed": False, "problem": problem} if text is None else {}
-        return text, generated
+        return [] if text is None else [text], generated
     part = probe.script(found.blame) if found.specimen else "the failure did not happen again"
     evidence = None
     if not isinstance(part, str) and found.outcome.verdict == "mismatch" and found.outcome.kind != OUT_OF_BOUNDS:
@@ -228,9 +278,11 @@ def _script(found: Study, finding: Finding, probe: Probe) -> tuple[str | None, d
         part = part if evidence else "the failure did not happen again"
     if isinstance(part, str):
         finding.reproducer = {"confirmed": False, "problem": part}
-        return None, generated
+        return [], generated
     timeout, part = probe.lane.settings.timeout, reproducer.with_setup(part, probe.lane.workers[probe.label].spec.setup)
-    text = reproducer.source(
-        finding.title, probe.calls(), part.device or probe.device, part, found.outcome, evidence, timeout
-    )
-    return text, {Path(name).name: content for name, content in part.files.items()} or generated
+    calls, device = probe.calls(), part.device or probe.device
+    texts = [
+        reproducer.source(finding.title, calls, device, each, found.outcome, evidence, timeout)
+        for each in (reproducer.on_any_threads(part), part)
+    ]
+    return texts, {Path(name).name: content for name, content in part.files.items()} or generated

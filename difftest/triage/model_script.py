@@ -14,6 +14,7 @@ from difftest.program import TensorSpec
 from difftest.program.models import ARCHIVE, ModelFile
 from difftest.results import Result
 from difftest.triage import reproducer
+from difftest.triage.checks import failure_check
 from difftest.triage.literals import Writer
 from difftest.worker.model_triage import ModelEvidence
 
@@ -168,7 +169,7 @@ def model_source(
         _run(file, result.seed, result.device, drawn, evidence),
     ]
     if evidence is None:
-        parts.append(reproducer.failure_check(result, timeout).replace("make_inputs()", "compile_model"))
+        parts.append(failure_check(result, timeout, ["run(compile_model)"]))
     else:
         is_values = evidence.aspect == "values"
         parts += [_CLOSE.format(tolerance=evidence.tolerance)] * is_values

@@ -13,7 +13,7 @@ from difftest.program import Program
 from difftest.results.blame import Blame
 from difftest.results.hello import Feature
 from difftest.results.outcomes import InternalFault, Outcome, WorkerLost, skipped
-from difftest.runner.draws import Draws
+from difftest.runner.draws import Draws, answer
 from difftest.runner.lane import Lane
 from difftest.settings import EAGER
 from difftest.triage.specimen import Specimen
@@ -26,7 +26,7 @@ from difftest.worker.experiments import (
     WriteScript,
     as_given,
 )
-from difftest.worker.requests import Expect, Release, RunEager
+from difftest.worker.requests import Check, Expect, Release, RunEager
 from difftest.worker.tensor_files import load, save
 
 # Each death answers one experiment, and costs a new process.
@@ -93,6 +93,18 @@ class Probe:
                 self.lane.call(EAGER, Expect(self._program, self._inputs, self.lane.draw_file))
                 break
         return self.lane.draw_file.exists()
+
+    def on_one_thread(self) -> Outcome | None:
+        """The verdict in a process that has a single thread."""
+        if (worker := self.lane.workers[self.label].on_one_thread()) is None:
+            return None
+        with self.lane.quiet.working():
+            outcome = answer(lambda: worker.call(Check(self._program, self.lane.draw_file)))
+            with contextlib.suppress(WorkerLost, InternalFault):
+                if outcome.verdict not in ("crash", "timeout"):
+                    worker.call(Release())
+            worker.recycle()
+        return outcome
 
     def calls(self) -> list[tuple[Program, list[Tensor]]]:
         """What the adapter's script is to be called with: each call, with its inputs and cotangents."""

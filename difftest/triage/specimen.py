@@ -1,6 +1,7 @@
 """A program with the exact values of its inputs, and how values follow a program that changes."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,11 +31,14 @@ class Specimen:
     inputs: Sequence[Tensor]
     earlier: tuple[Program, ...] = ()
     """The calls of the same compilation that come before it."""
+    earlier_values: tuple[Mapping[str, Tensor], ...] = ()
+    """Their inputs, by name. Those that are missing get ordinary values."""
 
     @classmethod
-    def of(cls, program: Program, inputs: Sequence[Tensor], earlier: Sequence[Program] = ()) -> "Specimen":
+    def of(cls, program: Program, inputs: Sequence[Tensor], earlier: Sequence["Specimen"] = ()) -> "Specimen":
         specs = tuple((name, replace(spec, values=None, data=None)) for name, spec in program.inputs)
-        return cls(replace(program, inputs=specs, name=None), inputs, tuple(earlier))
+        calls, values = tuple(each.program for each in earlier), tuple(each.values for each in earlier)
+        return cls(replace(program, inputs=specs, name=None), inputs, calls, values)
 
     @functools.cached_property
     def whole(self) -> Program:
@@ -44,10 +48,16 @@ class Specimen:
         """Whether no earlier call is known to be the one that failed."""
         return outcome.call in (None, len(self.earlier) + 1)
 
+    @functools.cached_property
+    def each_call(self) -> list["Specimen"]:
+        """The earlier calls and then this one, each by itself."""
+        constants, found = constants_of(self.program, self.inputs), []
+        for seed, (call, values) in enumerate(itertools.zip_longest(self.earlier, self.earlier_values), 1):
+            found.append(Specimen(call, draw(call, seed, given={**(values or {}), **constants})))
+        return [*found, Specimen(self.program, self.inputs)]
+
     def all_inputs(self) -> list[list[Tensor]]:
-        """For each call. The earlier ones get ordinary values."""
-        constants = constants_of(self.program, self.inputs)
-        return [*(draw(call, seed, given=constants) for seed, call in enumerate(self.earlier, 1)), list(self.inputs)]
+        return [list(call.inputs) for call in self.each_call]
 
     @functools.cached_property
     def values(self) -> dict[str, Tensor]:
@@ -71,18 +81,28 @@ class Specimen:
     def elements(self) -> int:
         return elements(self.program, self.shapes)
 
-    def with_values(self, changes: Mapping[str, Tensor]) -> "Specimen":
-        """Saved tensors, such as a backward's statistics, are computed again."""
+    def with_values(
+        self, changes: Mapping[str, Tensor], earlier: Sequence[Mapping[str, Tensor]] | None = None
+    ) -> "Specimen":
+        """`earlier` has changes for each earlier call. Saved tensors, such as statistics, are computed again."""
         given = {name: tensor for name, tensor in self.values.items() if name not in self.saved} | dict(changes)
-        return Specimen(self.program, draw(self.program, given=given), self.earlier)
+        found = replace(self, inputs=draw(self.program, given=given)) if changes else self
+        if earlier is None:
+            return found
+        calls = zip(self.each_call, earlier, strict=False)
+        return replace(found, earlier_values=tuple(call.with_values(new).values for call, new in calls))
 
     def text(self, name: str | None = None) -> str:
         """In `.prog` notation, with the values written out."""
+        *earlier, last = (call._written_out() for call in self.each_call)
+        return format_program(called_after(earlier, replace(last, name=name)))
+
+    def _written_out(self) -> Program:
         specs = tuple(
             (key, replace(spec, values=tuple(period(numbers(self.values[key]))) if spec.numel else None))
             for key, spec in self.program.inputs
         )
-        return format_program(called_after(self.earlier, replace(self.program, inputs=specs, name=name)))
+        return replace(self.program, inputs=specs)
 
 
 def called_after(earlier: Sequence[Program], last: Program) -> Program:
@@ -142,19 +162,23 @@ def carried(
     before = {call.names: call for call in old.program.calls}
     keeps_calls = all(before.get(call.names) == call for call in program.calls) or len(program.calls) < len(before)
     same_shapes = all(tuple(tensor.shape) == specs[name].shape for name, tensor in sources.items())
-    if same_shapes and keeps_calls:
-        yield Specimen(program, draw(program, given={name: cast(name, tensor) for name, tensor in sources.items()}))
     bound = constrained(program) | saved(program)
+    constants: dict[str, Tensor] = {}
+
+    def drawn(given: Mapping[str, Tensor], seed: int = 0, which: Draw | None = None) -> Specimen:
+        """Other constants would take another compilation, so all keep the first's."""
+        inputs = draw(program, seed, which, {**given, **constants})
+        constants.update(constants_of(program, inputs))
+        return Specimen(program, inputs)
+
+    if same_shapes and keeps_calls:
+        yield drawn({name: cast(name, tensor) for name, tensor in sources.items()})
     for place in ("first",) if same_shapes else ("first", "last", "start", "end", "flat"):
-        given = {
-            name: cast(name, _window(tensor, specs[name].shape, place, focus))
-            for name, tensor in sources.items()
-            if name not in bound and specs[name].numel
-        }
-        yield Specimen(program, draw(program, given=given))
+        free = (name for name in sources if name not in bound and specs[name].numel)
+        yield drawn({name: cast(name, _window(sources[name], specs[name].shape, place, focus)) for name in free})
     themed = [which for which in draws(program, "special") if which.theme == theme] or [Draw("normal", "ordinary")]
     for seed in range(_REDRAWS):
-        yield Specimen(program, draw(program, seed, themed[seed % len(themed)]))
+        yield drawn({}, seed, themed[seed % len(themed)])
 
 
 def _window(tensor: Tensor, shape: tuple[int, ...], place: str, focus: Focus | None) -> Tensor:

@@ -15,7 +15,7 @@ from difftest.backend.protocol import Declined, Executable
 from difftest.backend.triage import Blames, Fact, Reproduces, Script
 from difftest.inputs import Draw, copies, copy_of, draw_calls
 from difftest.oracle.judge.evidence import Evidence, evidence
-from difftest.program import Program
+from difftest.program import Program, format_program
 from difftest.results import PASSED, Result
 from difftest.results.blame import Blame, Experiment
 from difftest.results.combining import worst_of
@@ -43,11 +43,15 @@ class Notebook:
 
 
 def as_given(features: Collection[Feature], program: Program, drawn: ReferenceDraw) -> tuple[Program, ReferenceDraw]:
-    """The case as the adapter's `compile` got it. One that compiles for each call gets the last alone."""
+    """The case as the adapter's `compile` got it, and the calls that the result of that took.
+
+    One that compiles for each call's shapes and numbers gets the last call, and those before it that have the same.
+    """
     if "calls" in features:
         return program, drawn
-    last = drawn.calls[-1]
-    return program.at(last.number).inlined(), ReferenceDraw(drawn.which, [replace(last, number=0)])
+    last = program.at(drawn.calls[-1].number)
+    same = (call for call in drawn.calls if format_program(program.at(call.number)) == format_program(last))
+    return last.inlined(), ReferenceDraw(drawn.which, [replace(call, number=0) for call in same])
 
 
 class Notes:

@@ -52,6 +52,7 @@ def test_one_fault_in_a_hundred_rows_is_one_finding_whose_script_follows_the_fau
     assert finding["reproducer"]["confirmed"]
     assert triaged.program(finding).inputs[0][1].shape == (1,)
     assert "difftest" not in triaged.file(finding, "repro.py").read_text().replace(str(triaged.kernels), "")
+    assert "set_num_threads" not in triaged.file(finding, "repro.py").read_text()
     assert "expected: [0.84147" in finding["reproducer"]["output"]
     assert "actual:   [0.88354" in finding["reproducer"]["output"]
 
@@ -214,3 +215,29 @@ def test_a_folder_that_is_no_run_is_refused(cli, tmp_path):
     done = cli("triage", tmp_path)
     assert done.status == 2
     assert "is not a run's folder" in done.stderr
+
+
+AFTER_AN_INFINITY = """
+def compiled(graph, inputs):
+    seen = []
+
+    def run(x):
+        seen.append(bool(x.isinf().any()))
+        is_wrong = torch.get_num_threads() > 1 and any(seen) and not seen[-1]
+        return [y + is_wrong for y in graph(x)]
+
+    return run
+"""
+
+
+def test_a_failure_keeps_the_earlier_draw_and_the_threads_that_it_needs(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(cli.file(HEAD + AFTER_AN_INFINITY, "stateful.py").parent), prepend=":")
+    run = cli.run(rows("sin", 1, ["f32"]), "--backends", "compile:stateful:compiled", "--no-timing")
+    assert cli("triage", run.out).status == 0
+    (folder,) = (run.out / "findings").iterdir()
+    finding = json.loads((folder / "finding.json").read_text())
+    assert finding["reproducer"]["confirmed"]
+    assert "only with an infinity in an earlier call" in finding["needs"]
+    assert finding["needs"][-1].endswith("threads (1 is right)")
+    assert "set_num_threads" in (folder / "repro.py").read_text()
+    assert "inf" in (folder / "reduced.prog").read_text().split("return")[0]

@@ -22,10 +22,6 @@ from .wrapper import hosting
 # Real sizes get this code by default. Cases that are scaled down for the CPU would never reach it.
 _AT_ANY_SIZE = ("triton.mix_order_reduction_non_strict_mode",)
 _NO_KERNEL = re.compile(r"'CUDA' backend|DispatchKey\.CUDA")
-_NEEDS_A_CARD = """\
-if not torch.cuda.is_available():
-    print("this needs a CUDA card")
-    sys.exit(2)"""
 
 
 def can_compile() -> bool:
@@ -77,7 +73,7 @@ class Simulation:
 
     def setup(self, candidate: int | None) -> list[str]:
         """The lines that a reproducer starts with."""
-        return [_NEEDS_A_CARD, *([] if candidate is None else [CHOOSING.format(candidate)])]
+        return [] if candidate is None else [CHOOSING.format(candidate)]
 
 
 # Inductor keeps the wrappers that it has loaded, with their kernels, for the whole process.

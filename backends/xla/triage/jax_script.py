@@ -1,5 +1,6 @@
 """A reproducer in plain JAX, set up as the adapter is, and the HLO that goes beside it."""
 
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -20,8 +21,7 @@ _COMPILE_SECONDS = 30
 _VIEW = """def view(memory, shape, strides, offset):
     return np.lib.stride_tricks.as_strided(memory[offset:], shape, [n * memory.itemsize for n in strides])"""
 _DESCRIBE = """
-with jax.default_device(device):
-    lowered = jitted.lower(*[jax.ShapeDtypeStruct(*each) for each in {types}])
+lowered = jitted.lower(*[jax.ShapeDtypeStruct(*each) for each in {types}])
 print(lowered.as_text(), end="\\0", flush=True)
 print(lowered.compile().as_text(), end="\\0", flush=True)
 """
@@ -37,27 +37,26 @@ def jax_script(
     printer = Printer()
     function = printer.function("f", block, parameters)
     kind, _, index = target.device.partition(":")
+    text, threads = "\n".join([*printer.constants, *function]), f'os.environ["PJRT_NPROC"] = "{target.threads}"'
     imports = [
         "import os",
         *sorted(printer.imports - {line for line in printer.imports if "jax" in line}),
-        f'os.environ["PJRT_NPROC"] = "{target.threads}"',
+        threads,
         *['os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")'] * (kind != "cpu"),
         "import jax",
-        "import jax.numpy as jnp",
-        "from jax import lax",
+        *["import jax.numpy as jnp"] * ("jnp." in text),
+        *["from jax import lax"] * ("lax." in text),
         *(line for line in printer.imports if "jax" in line),
         'jax.config.update("jax_enable_x64", True)',
-        'jax.config.update("jax_default_matmul_precision", "highest")',
+        *['jax.config.update("jax_default_matmul_precision", "highest")'] * bool(re.search("dot|conv_", text)),
+        f'jax.config.update("jax_default_device", jax.devices("{kind}")[{index or 0}])',
     ]
     jit = f"jitted = jax.jit(f{f', compiler_options={dict(options)}' if options else ''})"
     positions = jax.tree.unflatten(structure, range(len(block.outputs)))
-    parts = [
-        printer.constants,
-        function,
-        [f'device = jax.devices("{kind}")[{index or 0}]', jit],
-        *_run(functional, [Layout.of(tensor) for tensor in inputs], positions, is_random),
-    ]
-    script = Script(imports, "\n\n\n".join("\n".join(lines) for lines in parts if lines) + "\n", "numpy")
+    subject = "".join("\n".join(lines) + "\n\n" for lines in (printer.constants, function) if lines)
+    parts = [[jit], *_run(functional, [Layout.of(tensor) for tensor in inputs], positions, is_random)]
+    body = subject + "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+    script = Script(imports, body, "numpy", subject=subject, threads=[threads])
     types = literal([(variable.shape, variable.dtype) for variable in parameters])
     return replace(script, files=_hlo(script, types)) if with_hlo else script
 
@@ -81,8 +80,8 @@ def _run(
         cotangent = f"inputs[{len(layouts) - len(functional.outputs) + n}]"
         padding = f"[(0, {sum(meta.shape[:1])} - len({cotangent})), *[(0, 0)] * {len(meta.shape) - 1}]"
         arguments.append(cotangent if positions[1][n] is None else f"np.pad({cotangent}, {padding})")
-    lines.append("with jax.default_device(device):")
-    lines.append(f"    results = [np.array(result) for result in jitted({', '.join(arguments)})]")
+    results = f"list(map(np.array, jitted({', '.join(arguments)})))"
+    lines.append(f"results = {results}")
     values, counts, contents = positions
     for (index, at), position in zip(functional.writes, contents, strict=True):
         lines.append(f"{place(index, at)}{'[...]' * (index in strided)} = results[{position}]")
@@ -93,7 +92,7 @@ def _run(
         for value, count in zip(values, counts, strict=True)
     ]
     is_all = not contents and all(count is None for count in counts)
-    lines.append("return results" if is_all else f"return [{', '.join(outputs)}]")
+    lines = [*lines[:-1], f"return {results}"] if is_all else [*lines, f"return [{', '.join(outputs)}]"]
     return [[_VIEW] if strided else [], ["def run(inputs):", *(f"    {line}" for line in lines)]]
 
 

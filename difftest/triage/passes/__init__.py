@@ -6,11 +6,13 @@ import time
 from difftest.triage.passes.arguments import plain_arguments, plain_dtypes, plain_layouts
 from difftest.triage.passes.calls import drop_calls, drop_outputs
 from difftest.triage.passes.case import plain_case
-from difftest.triage.passes.sizes import drop_dimensions, shrink_all, shrink_each
+from difftest.triage.passes.locate import locate
+from difftest.triage.passes.sizes import SMALL, drop_dimensions, shrink_all, shrink_each, shrink_to_one
 from difftest.triage.passes.values import simplify_values
 from difftest.triage.reducer import OutOfTime, Reducer
 
-SMALL = 64
+__all__ = ["SMALL", "reduce"]
+
 # Values need no compilation, so they get this many seconds more.
 _GRACE = 10
 
@@ -18,7 +20,8 @@ _GRACE = 10
 def reduce(reducer: Reducer) -> bool:
     """Returns whether it ended because nothing simpler fails, and not for want of time."""
     try:
-        for step in (plain_case, drop_outputs, drop_calls, shrink_all, plain_layouts, plain_dtypes, plain_arguments):
+        locate(reducer)
+        for step in (drop_outputs, drop_calls, plain_case, shrink_all, plain_layouts, plain_dtypes, plain_arguments):
             step(reducer)
         reducer.strict = False
         _to_a_standstill(reducer)
@@ -37,11 +40,11 @@ def reduce(reducer: Reducer) -> bool:
 
 
 def _to_a_standstill(reducer: Reducer) -> None:
-    """Go round the passes until each has tried the best specimen as it is, so that every need is one of its own."""
-    steps = (shrink_all, shrink_each, drop_dimensions, drop_outputs, drop_calls, plain_layouts, plain_dtypes)
+    """Go round the passes until each has seen the best specimen as it is, so that every need is in its terms."""
+    steps = (shrink_all, shrink_to_one, drop_dimensions, shrink_each, drop_outputs, drop_calls, plain_layouts)
     idle = 0
     while True:
-        for step in (*steps, plain_arguments, plain_case):
+        for step in (*steps, plain_dtypes, plain_arguments, plain_case):
             before = reducer.best
             stale = [topic for topic in reducer.needs if topic.startswith(f"{step.__name__} ")]
             earlier = {topic: reducer.needs.pop(topic) for topic in stale}
@@ -51,5 +54,5 @@ def _to_a_standstill(reducer: Reducer) -> None:
                 reducer.needs = (earlier if reducer.best is before else {}) | reducer.needs
                 raise
             idle = idle + 1 if reducer.best is before else 0
-            if idle > len(steps) + 1:
+            if idle > len(steps) + 2:
                 return

@@ -15,6 +15,7 @@ from difftest.program import DTYPES, Call, Program, Ref, Symbol, TensorSpec, for
 from difftest.triage.features import default_of, is_default, layout_traits
 from difftest.triage.passes.calls import pruned
 from difftest.triage.reducer import Answer, Reducer
+from difftest.triage.validity import if_valid
 
 # The plainest value of the arguments that have no default.
 _NEUTRAL = {"stride": 1, "dilation": 1, "kernel_size": 1, "padding": 0, "output_padding": 0, "pad": 0}
@@ -28,7 +29,7 @@ def plain_layouts(reducer: Reducer) -> None:
             program = reducer.best.program
             inputs = tuple((key, plainer if key == name else old) for key, old in program.inputs)
             topic = f"plain_layouts {name}" if step == 0 else ""
-            if reducer.attempt(replace(program, inputs=inputs), topic, need) is Answer.SAME:
+            if reducer.attempt(replace(program, inputs=inputs), topic, need, change=(name, need, step)) is Answer.SAME:
                 break
 
 
@@ -70,8 +71,9 @@ def _retyped(program: Program, old: str, new: str, kept: set[str]) -> Program:
 
 
 def plain_arguments(reducer: Reducer) -> None:
+    program = reducer.best.program
+    reducer.attempt(replace(program, calls=tuple(map(_trimmed, program.calls))), change="no defaults")
     for position in range(len(reducer.best.program.calls)):
-        _attempt(reducer, position, _trimmed(reducer.best.program.calls[position]))
         call = reducer.best.program.calls[position]
         for name, parameter in parameters(resolve(call.op)).items():
             call = reducer.best.program.calls[position]
@@ -81,14 +83,15 @@ def plain_arguments(reducer: Reducer) -> None:
             need = f"only with {name}={format_value(value)} in {call.op}"
             for step, simpler in enumerate(_simpler(parameter, value)):
                 topic = f"plain_arguments {call.op} {name}" if step == 0 else ""
-                if _attempt(reducer, position, _trimmed(with_arguments(call, {name: simpler})), topic, need):
+                changed = if_valid(_with_argument, reducer.best.program, position, name, simpler)
+                if reducer.attempt(changed, topic, need, change=(call.names, need, step)) is Answer.SAME:
                     break
 
 
-def _attempt(reducer: Reducer, position: int, call: Call, topic: str = "", need: str = "") -> bool:
-    program = reducer.best.program
-    program = pruned(replace(program, calls=(*program.calls[:position], call, *program.calls[position + 1 :])))
-    return reducer.attempt(refit_gradients(program), topic, need) is Answer.SAME
+def _with_argument(program: Program, position: int, name: str, value: Any) -> Program:
+    calls = list(program.calls)
+    calls[position] = _trimmed(with_arguments(calls[position], {name: value}))
+    return refit_gradients(pruned(replace(program, calls=tuple(calls))))
 
 
 def _trimmed(call: Call) -> Call:

@@ -24,7 +24,7 @@ def pruned(program: Program) -> Program:
     return replace(program, inputs=inputs, numbers=tuple(each for each in program.numbers if each[0] in used))
 
 
-def _returning(specimen: Specimen, outputs: tuple[str, ...]) -> Program:
+def returning(specimen: Specimen, outputs: tuple[str, ...]) -> Program:
     """With only the calls that lead to these outputs, or that write."""
     needed = set(outputs)
     calls = []
@@ -35,45 +35,59 @@ def _returning(specimen: Specimen, outputs: tuple[str, ...]) -> Program:
     return pruned(replace(specimen.program, calls=tuple(reversed(calls)), outputs=outputs))
 
 
+def wrong_output(reducer: Reducer) -> str | None:
+    subject, outputs = reducer.outcome.subject, reducer.best.program.outputs
+    return next(iter(outputs[subject["position"] :]), None) if subject and subject["role"] == "output" else None
+
+
 def drop_outputs(reducer: Reducer) -> None:
-    outputs = reducer.best.program.outputs
-    subject = reducer.outcome.subject
-    alone = (
-        [outputs[subject["position"] :][:1]] if subject and subject["role"] == "output" else [outputs[-1:], outputs[:1]]
-    )
-    if any(reducer.attempt(_returning(reducer.best, kept)) is Answer.SAME for kept in alone):
-        return
+    outputs, wrong = reducer.best.program.outputs, wrong_output(reducer)
+    for kept in [(wrong,)] if wrong else [outputs[-1:], outputs[:1]]:
+        if reducer.attempt(returning(reducer.best, kept), change=("return", kept)) is Answer.SAME:
+            return
     for name in outputs:
         kept = tuple(other for other in reducer.best.program.outputs if other != name)
-        if kept:
-            reducer.attempt(_returning(reducer.best, kept), f"drop_outputs {name}", f"only if {name} is returned")
+        if kept and name != wrong:
+            reducer.attempt(returning(reducer.best, kept), f"drop_outputs {name}", f"only if {name} is returned")
 
 
 def drop_calls(reducer: Reducer) -> None:
     """Remove runs of calls, from half the program down to one at a time."""
     length = len(reducer.best.program.calls) // 2
-    known: tuple[Specimen, dict[str, Any]] | None = None
     while length:
         start = 0
-        while start < len((best := reducer.best).program.calls):
-            if known is None or known[0] is not best:
-                known = (best, reducer.prober.intermediates(best))
-            removed = range(start, start + length)
-            call = best.program.calls[start]
-            # That a program needs its last call goes without saying.
-            is_telling = length == 1 and (start + 1 < len(best.program.calls) or not call.names)
-            topic = f"drop_calls {call.op} {call.names}" if is_telling else ""
-            tensors = {name: value for name, value in known[1].items() if isinstance(value, Tensor)}
-            for bypass in (True, False):
-                smaller = without(best.program, best.shapes, removed, known[1], bypass)
-                answer = reducer.attempt(smaller, topic, f"only with {call.op} in the same graph", tensors)
-                if answer is Answer.OTHER and removed.stop >= len(best.program.calls):
-                    answer = reducer.attempt_start(smaller)
-                if answer is Answer.SAME:
-                    break
-            else:
-                start += length
+        while start < len(reducer.best.program.calls):
+            start += 0 if _drop(reducer, range(start, start + length)) else length
         length = min(length - 1, (length + 1) // 2, len(reducer.best.program.calls) - 1)
+
+
+def _drop(reducer: Reducer, removed: range) -> bool:
+    calls = reducer.best.program.calls
+    call, gone = calls[removed.start], calls[removed.start : removed.stop]
+    is_end, names = removed.stop >= len(calls), tuple((each.op, each.names) for each in gone)
+    # That a program needs its last call goes without saying.
+    topic = f"drop_calls {call.op} {call.names}" if len(removed) == 1 and not (is_end and call.names) else ""
+    # Going round the calls keeps the graph in one piece, which matters only if there is a piece on either side.
+    made = {name for each in calls[: removed.start] for name in each.names}
+    is_inside = not is_end and any(name in made for each in gone for name in each.uses)
+    for bypass in (True, False) if is_inside else (False,):
+        smaller, change = cut(reducer, removed, bypass), ("drop", names, bypass)
+        answer = reducer.attempt(smaller, topic, f"only with {call.op} in the same graph", change=change)
+        if answer is Answer.OTHER and is_end:
+            answer = reducer.attempt_start(smaller, change)
+        if answer is Answer.SAME:
+            return True
+    return False
+
+
+def cut(reducer: Reducer, removed: Collection[int], bypass: bool = False) -> Program | None:
+    """The best program without these calls."""
+    best, values = reducer.best, reducer.intermediates()
+    program = without(best.program, best.shapes, removed, values, bypass)
+    if best.program.autocast and reducer.runnable(program) is None:
+        # Meta kernels have no autocast, and refuse its mixed dtypes. It will narrow such an input again.
+        program = without(best.program, best.shapes, removed, {}, bypass)
+    return program
 
 
 def without(
@@ -82,6 +96,9 @@ def without(
     """Each result of a removed call becomes an input, or with `bypass`, an operand of the same shape and dtype."""
     stand_ins: dict[str, Any] = {}
     inputs, calls = list(program.inputs), []
+    differentiated = _reached(program, {name for name, spec in program.inputs if spec.grad})
+    fixed = _reached(program, {name for name, spec in program.inputs if spec.constant})
+    fixed -= _reached(program, {name for name, _ in (*program.inputs, *program.numbers)} - fixed)
     for position, call in enumerate(program.calls):
         call = call.map_leaves(lambda leaf: stand_ins.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf)
         if position not in removed:
@@ -95,8 +112,8 @@ def without(
             elif alike:
                 stand_ins[name] = Ref(alike[0])
             elif isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in SHORT_NAMES:
-                has_gradient = program.mode == "train" and is_inexact(value.dtype)
-                inputs.append((name, replace(_spec(value), grad=has_gradient)))
+                has_gradient = program.mode == "train" and is_inexact(value.dtype) and name in differentiated
+                inputs.append((name, replace(_spec(value), grad=has_gradient, constant=name in fixed)))
     made = [name for call in calls for name in call.names]
     used = {name for call in calls for name in call.uses}
     if not used <= {*made, *(name for name, _ in (*inputs, *program.numbers))}:
@@ -106,6 +123,13 @@ def without(
     loose_ends = (name for name in made if name in was_used - used)
     outputs = dict.fromkeys(name for name in (*renamed, *loose_ends) if name in made)
     return pruned(replace(program, inputs=tuple(inputs), calls=tuple(calls), outputs=tuple(outputs or made[-1:])))
+
+
+def _reached(program: Program, names: set[str]) -> set[str]:
+    """These, and all that is computed from any of them."""
+    for call in program.calls:
+        names = names | set(call.names if names.intersection(call.uses) else ())
+    return names
 
 
 def _form(value: Any) -> tuple[Any, Any]:

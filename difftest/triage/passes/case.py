@@ -1,5 +1,6 @@
-"""Fewer calls of the compiled program, no backward pass, and arguments that are nothing special."""
+"""Fewer calls of the compiled program, no backward pass, no autocast, and arguments that are nothing special."""
 
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 from difftest.program import Program, TensorSpec
@@ -7,8 +8,16 @@ from difftest.triage.reducer import Answer, Reducer
 
 
 def plain_case(reducer: Reducer) -> None:
-    _drop_earlier_calls(reducer)
+    drop_earlier_calls(reducer)
+    drop_training(reducer)
     _drop_gradients(reducer)
+    if dtype := reducer.best.program.autocast:
+        need = f"only under autocast to {dtype}"
+        reducer.attempt(replace(reducer.best.program, autocast=None), "plain_case autocast", need)
+    program = reducer.best.program
+    variables = tuple((name, replace(spec, constant=False)) for name, spec in program.inputs)
+    if not reducer.best.earlier:
+        reducer.attempt(replace(program, inputs=variables).inlined(), change="no constants, no numbers")
     for name, _ in reducer.best.program.numbers:
         need = f"only with {name} as an argument, and not written into the program"
         reducer.attempt(reducer.best.program.inlined([name]), f"plain_case number {name}", need)
@@ -29,38 +38,53 @@ def _with(program: Program, name: str, spec: TensorSpec) -> Program:
     return replace(program, inputs=tuple((dict(program.inputs) | {name: spec}).items()))
 
 
-def _drop_earlier_calls(reducer: Reducer) -> None:
-    need = "only after an earlier call of the same compiled program"
-    if (
-        reducer.best.earlier
-        and reducer.attempt(reducer.best.program, "plain_case earlier", need, earlier=()) is not Answer.SAME
-    ):
-        for position in reversed(range(len(reducer.best.earlier))):
-            earlier = reducer.best.earlier
-            if len(earlier) > 1:
-                reducer.attempt(reducer.best.program, earlier=earlier[:position] + earlier[position + 1 :])
+def drop_earlier_calls(reducer: Reducer) -> None:
+    """All of them, or all but the first or the last, or else one at a time."""
+
+    def keeping(numbers: Collection[int], topic: str = "", need: str = "") -> bool:
+        best = reducer.best
+        kept, change = {n: best.earlier[n] for n in numbers}, ("earlier", numbers, numbers and len(best.earlier))
+        return reducer.attempt(best.program, topic, need, kept, change) is Answer.SAME
+
+    count = len(reducer.best.earlier)
+    if not count or keeping((), "plain_case earlier", "only after an earlier call of the same compiled program"):
+        return
+    if count > 1 and not keeping((0,)) and not keeping((count - 1,)):
+        for dropped in reversed(range(count)):
+            if (left := len(reducer.best.earlier)) > 2:
+                keeping(tuple(n for n in range(left) if n != dropped))
 
 
 def _same_in_every_call(reducer: Reducer, name: str) -> None:
     program = reducer.best.program
-    earlier = [_with(call, name, dict(program.inputs)[name]) for call in reducer.best.earlier]
-    reducer.attempt(
-        program, f"plain_case same {name}", f"only if {name} is not the same in every call", earlier=earlier
-    )
+    earlier = dict(enumerate(_with(call, name, dict(program.inputs)[name]) for call in reducer.best.earlier))
+    reducer.attempt(program, f"plain_case same {name}", f"only if {name} is not the same in every call", earlier)
+
+
+def with_gradients_of(program: Program, names: Collection[str]) -> Program:
+    inputs = tuple((name, replace(spec, grad=name in names)) for name, spec in program.inputs)
+    return replace(program, inputs=inputs, mode="train" if names else "eval")
+
+
+def drop_training(reducer: Reducer) -> None:
+    subject, topic, need = reducer.outcome.subject, "plain_case train", "only in training"
+    if subject and subject["role"] == "gradient":
+        reducer.note(topic, need)
+    elif reducer.best.program.mode == "train":
+        reducer.attempt(with_gradients_of(reducer.best.program, ()), topic, need)
 
 
 def _drop_gradients(reducer: Reducer) -> None:
-    def keeping(names: list[str]) -> Program:
-        program = reducer.best.program
-        inputs = tuple((name, replace(spec, grad=name in names)) for name, spec in program.inputs)
-        return replace(program, inputs=inputs, mode="train" if names else "eval")
-
     def wanted() -> list[str]:
         return [name for name, spec in reducer.best.program.inputs if spec.grad]
 
-    if reducer.best.program.mode == "eval":
+    def keeping(names: list[str], change: Hashable) -> bool:
+        return reducer.attempt(with_gradients_of(reducer.best.program, names), change=change) is Answer.SAME
+
+    subject, program = reducer.outcome.subject, reducer.best.program
+    wrong = program.inputs[subject["position"]][0] if subject and subject["role"] == "gradient" else None
+    if program.mode == "eval" or (wrong and keeping([wrong], ("only the gradient of", wrong))):
         return
-    if reducer.attempt(keeping([]), "plain_case train", "only in training") is not Answer.SAME:
-        for name in wanted():
-            if others := [other for other in wanted() if other != name]:
-                reducer.attempt(keeping(others))
+    for name in wanted():
+        if name != wrong and (others := [other for other in wanted() if other != name]):
+            keeping(others, ("no gradient of", name))

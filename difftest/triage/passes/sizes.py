@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from difftest.aten import with_arguments
+from difftest.aten.shapes import Shapes
 from difftest.aten.tables import Table
 from difftest.inputs.editing import recorded
 from difftest.inputs.gradients import refit_gradients
@@ -15,14 +16,17 @@ from difftest.inputs.scaling import elements
 from difftest.inputs.shape_rules import SIZE_ARGUMENTS
 from difftest.inputs.tensors import restride
 from difftest.program import Call, Program, TensorSpec
+from difftest.triage.patterns import UNTOLD
 from difftest.triage.reducer import Answer, Reducer
+from difftest.triage.validity import if_valid
 
 _SIZE_LISTS = (*SIZE_ARGUMENTS, "input_size", "output_size", "repeats")
 # The argument that sets the length of the result.
 _COUNTS = Table({"arange": "end", "linspace logspace": "steps", "eye randperm": "n", "topk": "k"})
 _DIMS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension", "start_dim", "end_dim")
 _VECTOR = 16
-_CAPS = (2, 4, 9, 17, 33, 129, 1025)
+_CAPS = (1, 2, 4, 9, 17, 33, 129, 1025)
+SMALL = 64
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,8 @@ class _Knob:
 
 
 def _knobs(program: Program) -> Iterator[_Knob]:
-    """By the operators' own rules; then all sizes that are equal; then each dimension of each input alone."""
-    try:
-        resizer = Resizer(program)
-    except (RuntimeError, IndexError, AttributeError):
-        pass
-    else:
+    """By the operators' own rules; then all sizes that are equal; then each dimension of each input."""
+    if resizer := if_valid(Resizer, program):
         yield from (_Knob(axis.size, functools.partial(_resized, resizer, key)) for key, axis in resizer.axes.items())
     sizes = [size for _, spec in program.inputs for size in spec.shape]
     sizes += [number for _, number in program.numbers if type(number) is int and number > 1]
@@ -52,10 +52,7 @@ def _knobs(program: Program) -> Iterator[_Knob]:
 
 
 def _resized(resizer: Resizer, key: AxisKey, size: int) -> Program | None:
-    try:
-        found = resizer.resize({key: size})
-    except (RuntimeError, IndexError, ZeroDivisionError):
-        return None
+    found = resizer.resize({key: size})
     return refit_gradients(found[0]) if found else None
 
 
@@ -82,10 +79,21 @@ def _remapped(program: Program, old: int, new: int) -> Program:
 
 
 def _one_dimension(program: Program, name: str, dim: int, size: int) -> Program:
-    specs = dict(program.inputs)
-    shape = specs[name].shape
-    specs[name] = restride(specs[name], (*shape[:dim], size, *shape[dim + 1 :]))
-    return refit_gradients(replace(program, inputs=tuple(specs.items())))
+    """Inputs that line up with it there, as in a broadcast, follow if the program then has valid shapes."""
+    shape = dict(program.inputs)[name].shape
+    back = len(shape) - dim
+
+    def changing(names: Collection[str]) -> Program:
+        specs = dict(program.inputs)
+        for each in names:
+            sizes = list(specs[each].shape)
+            sizes[-back] = size
+            specs[each] = restride(specs[each], sizes)
+        return refit_gradients(replace(program, inputs=tuple(specs.items())))
+
+    alike = [each for each, spec in program.inputs if len(spec.shape) >= back and spec.shape[-back] == shape[dim]]
+    together = if_valid(changing, alike) if len(alike) > 1 else None
+    return together if together and Shapes(together).complete else changing([name])
 
 
 def _weight(program: Program) -> tuple[int, int, int]:
@@ -96,7 +104,7 @@ def _weight(program: Program) -> tuple[int, int, int]:
 
 def _turned(reducer: Reducer, knob: _Knob, size: int, than: Program) -> Program | None:
     """The program at that size, if it is valid and smaller, and empties no input."""
-    program = reducer.runnable(knob.turn(size)) if 0 < size < knob.size else None
+    program = reducer.runnable(if_valid(knob.turn, size)) if 0 < size < knob.size else None
     if program is None or _weight(program) >= _weight(than):
         return None
     before = dict(than.inputs)
@@ -106,12 +114,13 @@ def _turned(reducer: Reducer, knob: _Knob, size: int, than: Program) -> Program 
 def shrink_all(reducer: Reducer) -> None:
     """Bring every size down to a cap at once, for the smallest cap that keeps the failure."""
     start = reducer.best.program
-    # A pattern of wrong values needs some elements to show in.
-    for cap in _CAPS[1:] if reducer.strict else _CAPS[:3]:
+    # A pattern of wrong values needs some elements to show in, and strides need more than one.
+    least = 4 if reducer.strict and reducer.pattern != UNTOLD else 1 + (reducer.symptom.sort == "strides")
+    for cap in (cap for cap in (_CAPS if reducer.strict else _CAPS[:4]) if cap >= least):
         program = start
         while smaller := _capped(reducer, program, cap):
             program = smaller
-        if program is start or reducer.attempt(program) is Answer.SAME:
+        if program is start or reducer.attempt(program, change=("cap", cap)) is Answer.SAME:
             return
 
 
@@ -120,12 +129,38 @@ def _capped(reducer: Reducer, program: Program, cap: int) -> Program | None:
     return next(filter(None, (_turned(reducer, knob, size, program) for knob, size in sized)), None)
 
 
+def shrink_to_one(reducer: Reducer) -> None:
+    """Most sizes do not matter at all."""
+    _each_knob(reducer, lambda knob: _attempt(reducer, knob, 1))
+
+
 def shrink_each(reducer: Reducer) -> None:
     """Search each size for the least that fails."""
-    position = 0
-    while position < len(knobs := list(_knobs(reducer.best.program))):
-        _search(reducer, knobs[position])
+    _each_knob(reducer, functools.partial(_search, reducer))
+
+
+def _each_knob(reducer: Reducer, turn: Callable[[_Knob], object]) -> None:
+    position, program, knobs = 0, reducer.best.program, list(_knobs(reducer.best.program))
+    while position < len(knobs):
+        turn(knobs[position])
         position += 1
+        if reducer.best.program is not program:
+            program, count, knobs = reducer.best.program, len(knobs), list(_knobs(reducer.best.program))
+            position = max(0, position - max(0, count - len(knobs)))
+
+
+def _attempt(reducer: Reducer, knob: _Knob, size: int) -> Answer:
+    program = _turned(reducer, knob, size, reducer.best.program)
+    return reducer.attempt(program, change=program and _change(reducer.best.program, program))
+
+
+def _change(old: Program, new: Program) -> Hashable:
+    """The sizes that differ, each by its place among those above 1, which outlasts the dropping of dimensions."""
+    found = []
+    for (name, spec), (_, smaller) in zip(old.inputs, new.inputs, strict=False):
+        sizes = [pair for pair in zip(spec.shape, smaller.shape, strict=False) if pair[0] != 1]
+        found += [(name, len(sizes), place, now) for place, (was, now) in enumerate(sizes) if was != now]
+    return tuple(found)
 
 
 def _search(reducer: Reducer, knob: _Knob) -> None:
@@ -134,7 +169,7 @@ def _search(reducer: Reducer, knob: _Knob) -> None:
 
     def fails(size: int) -> bool:
         nonlocal high
-        if reducer.attempt(_turned(reducer, knob, size, reducer.best.program)) is Answer.SAME:
+        if _attempt(reducer, knob, size) is Answer.SAME:
             high = size
         return high == size
 
@@ -142,7 +177,11 @@ def _search(reducer: Reducer, knob: _Knob) -> None:
     for size in (1, 2, high % _VECTOR, high % _VECTOR + _VECTOR, high % (4 * _VECTOR) + 4 * _VECTOR):
         if 0 < size < high and fails(size):
             break
-    # A small size that cannot be one less, nor half, is not worth a search.
+    if reducer.is_static and 2 < high <= SMALL:  # the exact size says little about such a failure
+        return
+    # A cap is one above a whole vector. A small size that cannot be one less, nor half, is not worth a search.
+    if high % _VECTOR in (1, _VECTOR // 2 + 1) and 1 < high <= 2 * _VECTOR + 1:
+        fails(high - 1)
     if 1 < high <= 2 * _VECTOR and not fails(high // 2) and not fails(high - 1):
         low = high - 1
     while high - low > 1:
@@ -152,7 +191,7 @@ def _search(reducer: Reducer, knob: _Knob) -> None:
             low = size
     if high > 1:
         program = _turned(reducer, knob, high - 1, reducer.best.program)
-        if program is not None and reducer.attempt(program) is Answer.RIGHT:
+        if program is not None and _attempt(reducer, knob, high - 1) is Answer.RIGHT:
             reducer.note(*_need(reducer.best.program, program, high))
 
 
@@ -167,14 +206,21 @@ def _need(failing: Program, right: Program, size: int) -> tuple[str, str]:
 
 
 def drop_dimensions(reducer: Reducer) -> None:
-    """Remove a dimension of size 1 from every input that has it there, counted from the end."""
-    back = max((len(spec.shape) for _, spec in reducer.best.program.inputs), default=0)
-    while back:
-        program = reducer.best.program
-        for renumber in (True, False):
-            if reducer.attempt(_squeezed(program, back, renumber)) is not Answer.INVALID:
-                break
-        back -= 1
+    """Remove each dimension of size 1 from every input that has it there, counted from the end: at once, if it can."""
+
+    def places(program: Program) -> range:
+        return range(max((len(spec.shape) for _, spec in program.inputs), default=0), 0, -1)
+
+    def without(program: Program, back: int) -> Program | None:
+        ways = (reducer.runnable(if_valid(_squeezed, program, back, renumber)) for renumber in (True, False))
+        return next(filter(None, ways), None)
+
+    program = reducer.best.program
+    for back in places(program):
+        program = without(program, back) or program
+    if reducer.attempt(program, change=("squeeze", len(places(program)))) is not Answer.SAME:
+        for back in places(reducer.best.program):
+            reducer.attempt(without(reducer.best.program, back), change=("squeeze", back, "alone"))
 
 
 def _squeezed(program: Program, back: int, renumber: bool) -> Program | None:

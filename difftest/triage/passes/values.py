@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from difftest.inputs.nans import narrowed, odd_nans, widened
 from difftest.oracle.judge.elements import same_bits
+from difftest.program.printing import format_number
 from difftest.triage.features import value_traits
 from difftest.triage.reducer import Answer, Reducer
 from difftest.triage.specimen import numbers
@@ -13,19 +15,53 @@ _MOST_TRIES = 64
 
 
 def simplify_values(reducer: Reducer) -> None:
-    for name in reducer.best.free:
-        start = reducer.best.values[name]
-        answers = []
-        for simple in _simple(start):
-            answers.append(reducer.attempt_values({name: simple}))
-            if answers[-1] is Answer.SAME:
-                break
-        else:
-            left = _replace_runs(reducer, name, _simple(start)[0])
-            if len(left) <= _FEW and start.is_floating_point():
-                _round(reducer, name, left)
-            if answers[0] is Answer.RIGHT:
-                reducer.note(f"values {name}", _need(name, reducer.best.values[name].flatten()[left]))
+    best = reducer.best
+    if best.earlier:
+        _simplify_earlier(reducer)
+    every = {name: _simple(best.values[name])[0] for name in best.free}
+    if len(every) < 2 or reducer.attempt_values(every) is not Answer.SAME:
+        for name in best.free:
+            _simplify(reducer, name)
+
+
+def _simplify_earlier(reducer: Reducer) -> None:
+    """The last call's own values where they fit, or else simple ones that differ from those it will get."""
+    last, calls = reducer.best, reducer.best.each_call[:-1]
+    fits = [[n for n in call.free if call.values[n].shape == last.values[n].shape] for call in calls]
+    if any(fits):
+        answer = reducer.attempt_values({}, [{name: last.values[name] for name in names} for names in fits])
+        reducer.note("values earlier", "only if the earlier call has other values" * (answer is Answer.RIGHT))
+    answer = reducer.attempt_values({}, [{n: _simple(call.values[n])[-1] for n in call.free} for call in calls])
+    if answer is Answer.RIGHT:
+        traits = {trait for call in calls for name in call.free for trait in value_traits(call.values[name])}
+        reducer.note("values earlier", f"only with {' and '.join(sorted(traits)) or 'some values'} in an earlier call")
+
+
+def _simplify(reducer: Reducer, name: str) -> None:
+    start = reducer.best.values[name]
+    # Each try then takes a compilation.
+    is_costly = bool(reducer.best.earlier) or dict(reducer.best.program.inputs)[name].constant
+    answers = []
+    for simple in _simple(start)[: 1 if is_costly else None]:
+        answers.append(reducer.attempt_values({name: simple}))
+        if answers[-1] is Answer.SAME:
+            return
+    left = list(range(start.numel())) if is_costly else _replace_runs(reducer, name, _simple(start)[0])
+    if len(left) <= _FEW and start.is_floating_point() and not is_costly:
+        _round(reducer, name, left)
+    if answers[0] is Answer.RIGHT:
+        reducer.note(f"values {name}", _need(name, reducer.best.values[name].flatten()[left]))
+    if start.is_floating_point():
+        _plain_nans(reducer, name)
+
+
+def _plain_nans(reducer: Reducer, name: str) -> None:
+    values = reducer.best.values[name]
+    if (odd := odd_nans(values)).any():
+        plain = narrowed(widened(values).masked_fill(odd, torch.nan), values.dtype)
+        if reducer.attempt_values({name: plain}) is Answer.RIGHT:
+            shown = format_number(numbers(values)[int(odd.flatten().nonzero()[0])])
+            reducer.note(f"values {name}", f"only with the bits of {shown} in {name} (nan is right)")
 
 
 def _simple(like: Tensor) -> list[Tensor]:

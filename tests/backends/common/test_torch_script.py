@@ -53,7 +53,7 @@ def test_inductor_carries_its_variant_options_threads_and_code(tmp_path):
     blame, lab = investigate(backend, RELU)
     script = backend.script(lab.program, lab.inputs(), blame)
     assert "fullgraph=True, dynamic=True" in script.body
-    assert "torch.set_num_threads(3)" in script.body
+    assert script.threads == ["torch.set_num_threads(3)"] and script.threads[0] in script.body
     assert "cpp_fused_neg_relu" in script.files["output_code.py"]
     done = in_a_process(script, tmp_path)
     assert done.stdout == "wrong\n", done.stderr
@@ -72,7 +72,7 @@ def test_it_refuses_to_run_eager_instead(is_right, monkeypatch):
     with torch.compiler.config.patch(force_disable_caches=False):
         assert is_right(script)
         monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-        with pytest.raises(SystemExit, match="2"):
+        with pytest.raises(AssertionError, match="is off"):
             is_right(script)
 
 

@@ -104,7 +104,7 @@ def test_each_candidate_is_judged_and_the_reproducer_picks_the_wrong_one(backend
     assert blame.stage == "codegen"
     body = backend.script(lab.program, lab.inputs(), blame).body
     monkeypatch.setattr(CachingAutotuner, "__init__", CachingAutotuner.__init__)
-    (script := tmp_path / "choosing.py").write_text(body[body.index("from torch._ind") : body.index("def f(")])
+    (script := tmp_path / "choosing.py").write_text(body[body.index("from torch._ind") : body.index("def run(")])
     runpy.run_path(script)
     PyCodeCache.cache_clear()
     assert (check(backend, SINE).verdict, SIMULATION.run.candidates) == ("mismatch", 1)
@@ -196,9 +196,8 @@ def test_bugs_of_the_gpu_code_alone_are_found_and_get_a_script_for_a_card(cli):
     # The script's own code, with the simulation for a card, shows the bug.
     (folder / "here.py").write_text(
         script.replace("'cuda'", "'cpu'")
-        .replace("if not torch.cuda.is_available():", "if SIMULATION is None:")
-        .replace("import os\n", "import os\nfrom difftest_backends.inductor.gpu_sim import SIMULATION\n")
-        .replace("actual = observe(run)", "with SIMULATION.active():\n    actual = observe(run)")
+        .replace("import torch\n", "import torch\nfrom difftest_backends.inductor.gpu_sim import SIMULATION\n")
+        .replace("actual = ", "with SIMULATION.active():\n    actual = ")
     )
     done = subprocess.run([sys.executable, folder / "here.py"], capture_output=True, text=True)
     assert (done.returncode, "actual:   [False]" in done.stdout) == (1, True), done.stderr
