@@ -10,6 +10,7 @@ from torch import Tensor
 from difftest.inputs.domains import is_inexact
 from difftest.oracle.expected import Expected
 from difftest.oracle.judge.elements import Block, blocks
+from difftest.oracle.scans import is_finite, is_greater
 from difftest.results.verdicts import Pattern
 
 # No vector unit or thread block leaves a longer remainder.
@@ -138,9 +139,10 @@ def uniform_scale(got: Tensor, expected: Expected) -> float | None:
         return None
     ratios, sizes = [], []
     for block in blocks(got, expected):
-        telling = block.got.isfinite() & (block.wanted.abs() > 64 * block.allowance) & block.wanted.isfinite()
-        ratios.append((block.got[telling] / block.wanted[telling])[:4096].double())
-        sizes.append(block.wanted[telling][:4096].double())
+        telling = is_finite(block.got) & is_greater(block.wanted.abs(), 64 * block.allowance) & is_finite(block.wanted)
+        places = telling.flatten().nonzero()[:4096, 0]
+        ratios.append((block.got.take(places) / block.wanted.take(places)).double())
+        sizes.append(block.wanted.take(places).double())
     ratio, size = torch.cat(ratios), torch.cat(sizes)
     # Equal values can err alike through rounding alone.
     if len(ratio) < 4 or not size.std() > 0.1 * size.abs().mean():
