@@ -4,7 +4,6 @@ import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch._dynamo
@@ -24,10 +23,13 @@ from difftest.backend import (
     with_backward,
 )
 
+from .shortcuts import skip_unread_work
+
 
 def require_dynamo() -> None:
     """Also pays for Dynamo's first trace."""
     torch._dynamo.config.suppress_errors = False
+    skip_unread_work()
     captured: list[object] = []
 
     def capture(graph: torch.fx.GraphModule, inputs: Any) -> Any:
@@ -124,9 +126,7 @@ def compiling(program: Program, device: str, **settings: Any) -> Iterator[Callab
     before = counters["stats"]["calls_captured"]
     compiled = with_autocast(program, device, _compiled(program, device, settings))
     try:
-        # Dynamo flushes the CPU's caches to time each new set of guards, only for its log.
-        with patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True):
-            yield with_backward(program, _frozen(program, compiled) if freezes(settings.get("options")) else compiled)
+        yield with_backward(program, _frozen(program, compiled) if freezes(settings.get("options")) else compiled)
     except torch._dynamo.exc.Unsupported as error:
         raise Unsupported(f"Dynamo: {summary(error)}") from None
     except torch._dynamo.exc.BackendCompilerFailed as error:

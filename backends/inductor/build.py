@@ -1,6 +1,6 @@
 """How Inductor's C++ kernels are built: the stock way, or sooner, from the same source with the same flags.
 
-The quick way hooks two private functions. Where torch lacks them, or it fails for any reason, Inductor's own command
+The quick way hooks private functions. Where torch lacks them, or it fails for any reason, Inductor's own command
 runs, so an error that is reported is always that command's.
 """
 
@@ -13,11 +13,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest.mock import patch
 
+import sympy
 import torch
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 
 from .header import PREFIX, RECIPE, header_for, loads_plugin, succeeds
+from .simplifying import quickened
 
+_SIMPLIFY = quickened(sympy.simplify)
 _PLACEHOLDER = "difftest-deferred-header-"
 
 
@@ -119,6 +122,9 @@ class Build:
         if self._builder:
             self._hooks.enter_context(patch.object(cpp_builder, "run_compile_cmd", self._builder.run))
             self._hooks.enter_context(patch.object(codecache, "_precompile_header", self._builder.precompile))
+            self._hooks.enter_context(patch.object(sympy, "simplify", _SIMPLIFY))
+            if not torch.cuda.is_available():  # it hashes all of Triton, for the keys of a GPU's tunings
+                self._hooks.enter_context(patch.object(codecache, "triton_key", lambda: None, create=True))
             with contextlib.suppress(AttributeError):
                 if config.cpp.vec_isa_ok is None and _has_widest_vectors():
                     self._hooks.enter_context(config.patch({"cpp.vec_isa_ok": True}))

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from difftest.backend import Blame, Executable, Lab, Pass, Program, Script, Target, flatten, to_graph
 
 from ..common.examples import written_examples
+from ..common.shortcuts import skip_unread_work
 from ..common.watching import Watched
 from .binding import Binder
 from .blame import blame
@@ -47,6 +48,7 @@ class OnnxRuntime(Watched):
 
     def __init__(self, target: Target) -> None:
         self._settings = configure(target)
+        skip_unread_work()
 
     def versions(self) -> Mapping[str, str]:
         return {library.__name__: str(library.__version__) for library in (onnxruntime, onnx, onnxscript, torch)}

@@ -68,6 +68,8 @@ def _environment(settings: Settings) -> dict[str, str]:
         # Mapping every megabyte-sized temporary afresh costs more than the arithmetic on it.
         "MALLOC_MMAP_THRESHOLD_": str(2**25),
         "MALLOC_TRIM_THRESHOLD_": str(2**28),
+        # The compilers reason about sizes with sympy, which by default forgets all but its last thousand answers.
+        "SYMPY_CACHE_SIZE": str(2**15),
     }
     return (
         defaults

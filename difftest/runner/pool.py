@@ -122,6 +122,8 @@ class Pool:
         """Begin to start the backends that are not remembered, while the caller reads its cases."""
         if not self.settings.in_process:
             self._begin(self._first.keys() - self.remembered.keys())
+            for greeting in self._starting.values():  # `complete_hellos` will find the hashes ready
+                greeting.add_done_callback(lambda done: done.exception() or code_of_libraries(done.result().versions))
 
     def _begin(self, labels: Collection[str]) -> None:
         threads = ThreadPoolExecutor(max(1, len(labels)))

@@ -221,7 +221,8 @@ def rewritten(text):
     [REWRITTEN["convolution"], "g = T([5], f16); x = T([5], f16); r = aten.gelu_backward.default(g, x); return r"],
 )
 def test_reused_tables_give_the_plain_exporters_model(text):
-    export(*rewritten(BINDINGS["bool"]))
+    for _ in range(2):  # the first export changes the tables that the next starts from
+        export(*rewritten(BINDINGS["bool"]))
     fast = export(*rewritten(text))
     module, inputs = rewritten(text)
     names = [input_name(position) for position in range(len(inputs))]
