@@ -33,9 +33,9 @@ install: .venv/.installed-$(EXTRA)
 
 dev: .venv/.dev-$(EXTRA)
 
-# Checks that the bugs of docs/bugs.md are still there.
+# Checks that the bugs of difftest/bugs are still there. `make bugs ARGS="'tvm/*'"` checks some.
 bugs: dev
-	$(BIN)/python benchmarks/bugs.py
+	$(BIN)/python benchmarks/bugs.py $(ARGS)
 
 # Installs nothing, so it works offline: without .venv it uses the libraries that $(PYTHON) has.
 gpu-check:

@@ -7,7 +7,9 @@ import sys
 import pytest
 import torch
 from conftest import TESTS
-from model_lab import BLOCKS, FILES, model_file
+from model_lab import BLOCKS, model_file
+
+from difftest.ci.bugs import FOLDER as BUGS
 
 QUICK = ("--values", "normal", "--no-timing", "--mode", "eval")
 
@@ -93,7 +95,7 @@ def test_a_wrong_kernel_comes_down_to_a_program_with_a_confirmed_reproducer(cli,
 @pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="it is a bug of torch 2.13")
 def test_a_fault_of_dynamo_keeps_its_model_and_only_the_calls_that_it_needs(cli, tmp_path):
     path = tmp_path / "round.py"
-    path.write_text((FILES / "wrong/round-size-to-tens.py").read_text().replace("(12, 17, 33)", "(12, 12, 17, 33)"))
+    path.write_text((BUGS / "models/round-size-to-tens.py").read_text().replace("(12, 17, 33)", "(12, 12, 17, 33)"))
     run = check(cli, tmp_path, path, "--backends", "inductor", *QUICK)
     ((finding, folder),) = triaged(cli, run)
     assert (finding["blame"]["stage"], finding["reduction"]["calls"]) == ("dynamo", [4, 2])

@@ -2,12 +2,14 @@ import re
 import runpy
 from pathlib import Path
 
+from difftest.ci.bugs import bundled_bugs
+
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_page_of_bugs_is_what_their_list_gives():
+def test_the_page_of_bugs_is_what_their_folder_gives():
     bugs = runpy.run_path(str(ROOT / "benchmarks" / "bugs.py"))
-    assert bugs["PAGE"].read_text() == bugs["page"]()
+    assert bugs["PAGE"].read_text() == bugs["page"](bundled_bugs())
 
 
 def test_the_architecture_page_names_every_package():
