@@ -41,13 +41,13 @@ SECTIONS = (SILENT, STRUCTURE, CRASHES, ERRORS, SLIGHT, SIMULATED)
 INTRODUCTION = """\
 # Bugs found
 
-The list has {confirmed} confirmed causes, of which {silent} are silently wrong values. Of those, {nonfinite} take a NaN or an
-infinity among the inputs. Another {simulated} are in [simulated GPU code](gpu.md), and are not counted as confirmed.
+The list has {confirmed} confirmed causes, of which {silent} are silently wrong values. Of those, {nonfinite} take a NaN
+or an infinity among the inputs. Another {simulated} are in [simulated GPU code](gpu.md), and do not count as confirmed.
 
-Each row is one file of [`difftest/bugs`](../difftest/bugs), whose [header](ci.md#the-listed-bugs) names the guilty code.
-A confirmed bug shows on an x86 CPU with AVX2, both in difftest and in a script that does without it. Which failures share
-a cause is model-labelled, from their blame and symptom. The models and some of the programs restate public reports, so
-difftest was not the first to find those.
+Each row is one file of [`difftest/bugs`](../difftest/bugs), whose [header](ci.md#the-listed-bugs) names the guilty
+code. A confirmed bug shows on an x86 CPU with AVX2, both in difftest and in a script that does without it. Which
+failures share a cause is model-labelled, from their blame and symptom. Not all were found unaided: the models and some
+programs restate public reports, and some programs were written to try one argument of an operator.
 
 Versions: {versions}.
 
@@ -59,8 +59,8 @@ make bugs                                                          # runs them a
 
 Some depend on the vector width. On a CPU with AVX-512, set `ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2`.
 
-Of all {total}, {reported} have an upstream report, a search found none for {none_found}, and {not_searched} were not searched. A search is
-a query or two in a stored copy of GitHub's issues, so it can miss a report. None has been filed from here."""
+Of all {total}, {reported} have an upstream report, and a search found none for {none_found}. A search is a query or two
+in a stored copy of GitHub's issues, so it can miss a report. None has been filed from here."""
 
 
 def section_of(bug: Bug) -> str:
@@ -98,7 +98,6 @@ def _counts(sections: Mapping[str, Sequence[Bug]]) -> str:
 def page(bugs: Sequence[Bug]) -> str:
     bugs = sorted(bugs, key=lambda bug: (_family(bug), bug.stage, bug.name))
     sections = {name: [bug for bug in bugs if section_of(bug) == name] for name in SECTIONS}
-    searches = Counter(bug.upstream for bug in bugs)
     introduction = INTRODUCTION.format(
         total=len(bugs),
         confirmed=len(bugs) - len(sections[SIMULATED]),
@@ -107,8 +106,7 @@ def page(bugs: Sequence[Bug]) -> str:
         simulated=len(sections[SIMULATED]),
         versions=", ".join(sorted({" ".join(pair) for bug in bugs for pair in bug.versions.items()})),
         reported=sum(bug.link is not None for bug in bugs),
-        none_found=searches[NONE_FOUND],
-        not_searched=searches[NOT_SEARCHED],
+        none_found=sum(bug.upstream == NONE_FOUND for bug in bugs),
     )
     parts = [introduction, _counts(sections)]
     for name, own in sections.items():
