@@ -194,7 +194,7 @@ def add(source: Path, title: str, upstream: str, needs: Sequence[str], folder: P
     if path.exists():
         raise UsageError(f"{path} exists already")
     program = replace(parse_program((source / PROGRAM).read_text()), name=path.stem)
-    sort = finding.cause.get("sort") or VALUES
+    sort = finding.symptom.sort or VALUES
     facts = {
         "title": title,
         "backends": [finding.backend],

@@ -171,14 +171,14 @@ def listed_as(
 ) -> Bug | None:
     """The listed bug that a reduced program's failure is. It is for the reader, and decides no exit status.
 
-    They have one backend, symptom and stage, and either the same culprit or a program of the same outline. A bug of a
-    backend is also one of its variants.
+    They have one backend and symptom, the same stage if the list knows it, and either the same culprit or a program of
+    the same outline. A bug of a backend is also one of its variants.
     """
     names = {backend, backend.partition("+")[0]}
     alike = [
         bug
         for bug in (bundled_bugs() if bugs is None else bugs)
-        if names & set(bug.backends) and bug.is_shown_by(result) and bug.stage == blame.stage
+        if names & set(bug.backends) and bug.is_shown_by(result) and bug.stage in (blame.stage, "unknown")
     ]
     outlined = [bug for bug in alike if _outline(program) in map(_outline, bug.programs)]
     found = outlined or [bug for bug in alike if bug.culprit is not None and bug.culprit == blame.culprit]

@@ -33,6 +33,8 @@ def print_causes(entries: Sequence[Entry]) -> None:
         console().print(Text.assemble("\n", (first.verdict, STYLES[first.verdict]), printable(rest)), soft_wrap=True)
         lead = findings[0][1]
         say(f"  {lead.blame.stage}: {lead.blame.detail}\n  {lead.reason.partition(chr(10))[0]}")
+        for name in sorted({finding.listed for _, finding in findings if finding.listed}):
+            say(f"  looks like the listed bug {name}")
         for problem, finding in findings:
             say(f"    {finding.id}  {finding.backend}, {counted(len(problem.results), 'case')}, {_state(finding)}")
     say("")

@@ -64,6 +64,8 @@ class Finding:
     reproduced: bool = True
     flaky: bool = False
     known: str | None = None
+    listed: str | None = None
+    """The name of the listed bug that it looks like. Unlike `known`, it excuses nothing."""
     reduction: Reduction = field(default_factory=Reduction)
     reproducer: Confirmation = field(default_factory=Confirmation)
     versions: dict[str, str] = field(default_factory=dict)

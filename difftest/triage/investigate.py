@@ -9,6 +9,7 @@ from pathlib import Path
 
 from difftest.aten import InvalidCall
 from difftest.aten.tables import base_name
+from difftest.ci.bugs import listed_as
 from difftest.inputs import NotRunnable, draws, prepare
 from difftest.processes.nursery import Nursery, Stopped
 from difftest.program import format_program
@@ -181,6 +182,7 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
     does = "gives wrong gradients" if symptom.sort == VALUES and subject and subject["role"] == "gradient" else does
     what = names[0] if len(names) == 1 else f"{', '.join(names[:-1][-3:])} then {names[-1]}"
     device = "a simulated GPU" if result.simulated else result.device.upper()
+    bug = listed_as(result.backend, program, found.outcome, found.blame) if found.specimen else None
     return Finding(
         id=found.failure.name_for([call.op for call in program.calls]),
         backend=result.backend,
@@ -195,6 +197,7 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
         reproduced=found.is_reproduced,
         flaky=found.outcome.flaky,
         known=result.known,
+        listed=bug.name if bug else None,
         reduction=found.reduction,
         versions=dict(versions),
         cause=cause_id(result.backend, symptom.verdict, found.blame, found.signature, result.simulated),
