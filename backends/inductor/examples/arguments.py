@@ -50,7 +50,7 @@ class Chooser:
             like, kept = list(beside.shape), self._random.randrange(max(beside.dim(), 1))
             lone = [size if at == kept else 1 for at, size in enumerate(like)]
             halved = [max(size // 2, 1) for size in like[:1]] + like[1:]
-            shape = self._pick(like, like, like, like[-1:], lone, lone[1:], like if self._is_plain else halved)
+            shape = halved if self._seldom(0.25) else self._pick(like, like, like, like, like[-1:], lone, lone[1:])
             dtype = beside.dtype
         self._shapes.append(shape)
         return torch.ones(shape, dtype=self._pick(*_DTYPES) if self._seldom(mixed) else dtype)
@@ -70,7 +70,9 @@ class Chooser:
                 takes_number = name == "other" and torch.Tag.pointwise in op.tags
                 share = next((share for word, share in _SHARE_OF_NUMBERS.items() if word in keyword), 0.3)
                 return (
-                    self._pick(0.5, 3.0) if takes_number and self._chance(share) else self._operand(name, subject, op)
+                    self._pick(0.5, 3.0)
+                    if takes_number and self._chance(share)
+                    else self._operand(name, subject, op, keyword)
                 )
             case "List[Tensor]":
                 first = self.tensor(subject)
@@ -87,10 +89,10 @@ class Chooser:
             case "bool":
                 return self._chance(0.8) if name == "keepdim" else bool(parameter.default_value) != self._seldom(0.1)
             case "ScalarType":
-                return self._pick(self._dtype, self._dtype, torch.float32, self._pick(*_DTYPES))
+                return self._pick(*_DTYPES) if self._seldom(0.1) else self._pick(self._dtype, self._dtype, *_FLOATS[1:])
         return {"Device": torch.device("cpu"), "Layout": torch.strided}.get(kind, parameter.default_value)
 
-    def _operand(self, name: str, subject: Tensor | None, op: Any) -> Any:
+    def _operand(self, name: str, subject: Tensor | None, op: Any, keyword: str) -> Any:
         if subject is not None and name == "index":
             dim = self._dim(subject.shape)
             shape = [1 if at == dim % subject.dim() else size for at, size in enumerate(subject.shape)]
@@ -101,8 +103,9 @@ class Chooser:
             return subject.new_ones([self._size, self._size, *[3] * (subject.dim() - 2)])
         if subject is not None and name in ("bias", "B"):
             return subject.new_ones(self._size)
-        is_cast = op is torch.ops.prims.convert_element_type.default
-        return self.tensor(subject, mixed=0.7 if is_cast else 0.15)
+        if "weight" in keyword and self._seldom(0.5):
+            return self.tensor(subject).to(torch.int8)
+        return self.tensor(subject, mixed=0.6 if op is torch.ops.prims.convert_element_type.default else 0.15)
 
     def _dim(self, shape: Sequence[int]) -> int:
         return self._pick(-1, len(shape) - 1, 1, self._random.randrange(max(len(shape), 1)))
@@ -121,6 +124,7 @@ class Chooser:
         count, last = math.prod(shape), shape[-1] if shape else 1
         earlier = [each for each in self._shapes if math.prod(each) == count] or [shape]
         others = [self._pick(*earlier), [count // last, last], [2, count // last // 2, last], [self._size, *shape]]
+        others += [[-1, *shape[1:]]] * (name == "size" and not self._is_plain)
         # Inductor calls a view `reshape` only once those that change nothing are gone.
         return self._pick(*[each for each in (shape, *others, self._square()) if name != "shape" or each != shape])
 

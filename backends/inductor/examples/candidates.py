@@ -36,9 +36,13 @@ class Candidate:
         if self.graph is None:
             return True
         mode = FakeTensorMode(allow_non_fake_inputs=True)
+        storages: dict[int, torch.UntypedStorage] = {}
 
         def fake(tensor: Tensor) -> Tensor:
-            meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+            memory = tensor.untyped_storage()
+            shared = storages.setdefault(memory._cdata, torch.UntypedStorage(memory.nbytes(), device="meta"))
+            meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+            meta.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
             return FakeTensor(mode, meta, torch.device(device))
 
         try:

@@ -20,6 +20,7 @@ from .candidates import Candidate, Faker
 from .origins import ORIGINS, needs_another_batch, takes_constants
 
 _TRIES_FOR_A_CALL = 12
+_FILLER = torch.ops.aten.neg.default
 # These hand their arguments to a library unchecked, so a wrong guess would corrupt the process.
 _UNCHECKED = ("mkldnn_", "cudnn_", "miopen_")
 
@@ -70,6 +71,10 @@ def calls_in(pattern: Any) -> list[Any]:
 
 def is_walkable(pattern: pm.PatternExpr) -> bool:
     return all(any(map(_is_writable, call.fns)) for call in calls_in(pattern))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _in_eager(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -175,8 +180,12 @@ class _Draft:
 
     def compute(self, inputs: Sequence[Tensor]) -> None:
         """Make these the results of calls, since some patterns leave a graph's inputs alone."""
-        floats = [tensor for tensor in inputs if tensor.is_floating_point()]
-        self.steps[:0] = [_Step(torch.ops.aten.neg.default, [tensor.clone()], {}, tensor) for tensor in floats]
+        self.steps[:0] = [_Step(_FILLER, [tensor.clone()], {}, tensor) for tensor in inputs if _is_float(tensor)]
+
+    def use(self, outputs: Any) -> list[Any]:
+        """Other outputs that are computed from these, since some patterns ask what their results are for."""
+        whole = [outputs] if any(outputs is step.result for step in self.steps) else outputs
+        return [self._add(_FILLER, [each], {}) if _is_float(each) else each for each in whole]
 
     def replay(self, inputs: Sequence[Any], call: Callable[[_Step, Any, Any], Any], outputs: Any) -> list[Any]:
         """With other values for the inputs, and `call` in place of each operator."""
@@ -196,6 +205,7 @@ def walked(entry: pm.PatternEntry, choices: random.Random, attempt: int, is_froz
     draft = _Draft(choices, attempt)
     try:
         outputs = draft.make(entry.pattern)
+        outputs = draft.use(outputs) if attempt % 4 > 1 else outputs
     except _DeadEnd:
         return None
     inputs = draft.inputs()
