@@ -22,13 +22,14 @@ def global_names(source: str) -> set[str]:
 def without_run(body: str) -> tuple[str, str]:
     """The body, and an expression in `inputs` for the results. A last `run` that only returns one is left out."""
     head, found, value = body.rstrip().rpartition("def run(inputs):\n    return ")
-    if found and head.endswith("\n") and "\n" not in value and "run" not in global_names(f"{head}({value}\n)"):
+    is_plain = found and head[-1:] in "\n" and "\n" not in value and "lambda" not in value
+    if is_plain and (names := global_names(f"{head}({value}\n)")) and "run" not in names:
         return head, value
     return body, "run(inputs)"
 
 
 def own_names(expression: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)}
+    return {node.id for node in ast.walk(ast.parse(f"({expression}\n)")) if isinstance(node, ast.Name)}
 
 
 def applied(function: str) -> str:
@@ -57,5 +58,5 @@ def given(expression: str, names: Sequence[str]) -> str:
                 return arguments[place]
             return self.generic_visit(node)
 
-    tree = Substitution().visit(ast.parse(expression, mode="eval")).body
+    tree = Substitution().visit(ast.parse(f"({expression}\n)", mode="eval")).body
     return ast.unparse(tree) if isinstance(tree, ast.Call | ast.List | ast.ListComp) else f"({ast.unparse(tree)})"

@@ -144,6 +144,9 @@ class Reducer:
             self.pattern = pattern(self.outcome)
         return answer
 
+    def was_right(self, change: Hashable) -> bool:
+        return self._lost.get(change) is Answer.RIGHT
+
     def look(self, program: Program | None) -> Outcome | None:
         """How a program that is no simpler fails, if it has the symptom."""
         tried = self._trial(ready, None, most=1) if (ready := self.runnable(program)) else None

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from difftest.backend import Target
+from difftest.backend import Script, Target
 from difftest.inputs import draw_calls
 from difftest.inputs.training import cotangents
 from difftest.oracle.judge.evidence import Evidence
@@ -105,3 +105,21 @@ def test_only_the_same_error_is_the_bug(status):
     result = Result("", "", "normal", "error", message="ValueError: no kernel for 3 'items' {here}")
     faults = (right, raising("no kernel for 4"), raising("out of paper"))
     assert [status(TWO_OPS, None, fault, result) for fault in faults] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def run(inputs):\n    return [-inputs[0]]",
+        "def run(inputs):\n    return *[-x for x in inputs],  # a tuple",
+        "def run(inputs):\n    return [(lambda inputs: -inputs)(inputs[0])]",
+        "def run(inputs):\n    return [-inputs[0]]; pass",
+        "x = -1\ndef run(inputs):\n    y = inputs[0] * x\n    return [y]",
+    ],
+)
+def test_an_adapter_may_write_its_run_in_any_way(body, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    program, negated = parse_program(TWO_OPS), Evidence(("outputs", 0), "values", [-1.0, 2.0])
+    text = reproducer.source("", [(program, *draw_calls(program))], "cpu", Script([], body, "numpy"), None, negated, 60)
+    with pytest.raises(SystemExit, match="0"):
+        exec(text, {})

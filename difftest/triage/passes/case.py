@@ -41,7 +41,7 @@ def _with(program: Program, name: str, spec: TensorSpec) -> Program:
 def drop_earlier_calls(reducer: Reducer) -> None:
     """All of them, or all but the first or the last, or else one at a time."""
 
-    def keeping(numbers: Collection[int], topic: str = "", need: str = "") -> bool:
+    def keeping(numbers: tuple[int, ...], topic: str = "", need: str = "") -> bool:
         best = reducer.best
         kept, change = {n: best.earlier[n] for n in numbers}, ("earlier", numbers, numbers and len(best.earlier))
         return reducer.attempt(best.program, topic, need, kept, change) is Answer.SAME

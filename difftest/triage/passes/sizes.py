@@ -116,6 +116,7 @@ def shrink_all(reducer: Reducer) -> None:
     start = reducer.best.program
     # A pattern of wrong values needs some elements to show in, and strides need more than one.
     least = 4 if reducer.strict and reducer.pattern != UNTOLD else 1 + (reducer.symptom.sort == "strides")
+    least = max([least, *(cap for cap in _CAPS if reducer.was_right(("cap", cap)))])
     for cap in (cap for cap in (_CAPS if reducer.strict else _CAPS[:4]) if cap >= least):
         program = start
         while smaller := _capped(reducer, program, cap):
