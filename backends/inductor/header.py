@@ -14,6 +14,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,11 +130,15 @@ def _built(compiler: str, flags: Sequence[str], folder: Path) -> Header | None:
     link = ["-Wl,--push-state,--no-as-needed", *(str(folder / so) for so in libraries), "-Wl,--pop-state"]
     if build("empty.cpp", "", "-shared", "-fuse-ld=gold", *link, "-o", "empty.so"):
         link.append("-fuse-ld=gold")
-    text = _HEADER
-    if build("formatter.cpp", _FORMATTER.format(template="template"), *flags, "-c", "-o", "formatter.o"):
-        text = _FORMATTER.format(template="template <>") + text
+    options = (*flags, "-w", _LOAD, "-MD", "-MF", "prefix.d", "-o", "new.gch", "-x", "c++-header")
+    with ThreadPoolExecutor(1) as beside:
+        formatter = beside.submit(build, "formatter.cpp", _FORMATTER.format(template="template"), *flags, "-c")
+        is_built = build("prefix.h", _FORMATTER.format(template="template <>") + _HEADER, *options)
+    if formatter.result():
         link.insert(0, str(folder / "formatter.o"))
-    if not build("prefix.h", text, *flags, "-w", _LOAD, "-MD", "-MF", "prefix.d", "-o", "new.gch", "-x", "c++-header"):
+    else:
+        is_built = build("prefix.h", _HEADER, *options)
+    if not is_built:
         return None
     (folder / "new.gch").replace(folder / "prefix.h.gch")
     included = re.findall(r"(?:\\ |[^\s\\])+", (folder / "prefix.d").read_text().partition(": ")[2])
