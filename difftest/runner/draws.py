@@ -51,6 +51,7 @@ class Draws:
         self._crew, self._program, self._rerun = crew, program, rerun
         self.ended: dict[str, Outcome] = {}
         """The backends that can run no more of this program's draws."""
+        self._prepared: bytes | None = None
 
     def plan(self) -> Plan | Outcome:
         """Or the reason why the case cannot run."""
@@ -58,6 +59,7 @@ class Draws:
             plan = self._crew.call(EAGER, MakePlan(self._program, resized=bool(self._crew.dynamic)))
         except WorkerLost as lost:
             return skipped(f"torch cannot work out the program's shapes: {lost}", transient=True)
+        self._prepared = plan.prepared
         return plan
 
     def screening(self) -> Request[list[str] | None]:
@@ -103,7 +105,7 @@ class Draws:
             return judged
         outcomes = {}
         for label in others:
-            outcomes[label] = self._guarded(label, Check(program, crew.draw_file))
+            outcomes[label] = self._guarded(label, Check(program, crew.draw_file, self._prepared))
             if outcomes[label].not_shared:
                 crew.workers[label].stop()  # reading memory that is gone may have cost it the device
                 return outcomes[label]

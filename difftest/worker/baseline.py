@@ -1,5 +1,6 @@
 """The eager worker's further duties: planning a case, drawing its inputs and computing its reference."""
 
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,6 +68,7 @@ class Baseline(Service):
         )
         memory *= _TRAINING if program.mode == "train" else 1
         plan = Plan(counts, memory, prepared.ran_as(), prepared.scaled, prepared.elements, self.harness.budget)
+        plan.prepared = pickle.dumps(prepared)
         if self.harness.device == "cuda" and memory > (room := self.harness.device_memory()[1]):
             plan.refusal = (
                 f"too large: checking it needs about {memory / 2**30:,.1f} GiB, and the GPU has {room / 2**30:,.1f}"

@@ -19,3 +19,5 @@ class Plan:
     refusal: str | None = None
     is_fixed: bool = False
     """Whether every draw has the same values."""
+    prepared: bytes | None = None
+    """The case as eager's worker has scaled and adapted it, pickled, which saves the other workers that search."""

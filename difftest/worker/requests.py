@@ -102,9 +102,11 @@ class Check(Request[Outcome]):
 
     program: Program
     path: Path
+    prepared: bytes | None = None
+    """From the case's `Plan`."""
 
     def answer(self, service: "Service") -> Outcome:
-        return service.check(self.program, self.path)
+        return service.check(self.program, self.path, self.prepared)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -62,11 +63,12 @@ class Service:
         if strict and failure is not None and failure.verdict == "error":
             raise Unavailable(f"it cannot add two tensors: {failure.message}")
 
-    def prepared(self, program: Program) -> Prepared:
+    def prepared(self, program: Program, planned: bytes | None = None) -> Prepared:
         """The case as this backend gets it."""
         if (text := format_program(program)) != self._text:
             self.release()
-            prepared = prepare(program, self.harness.device, self.settings.dtype, self.harness.budget)
+            device, budget = self.harness.device, self.harness.budget
+            prepared = pickle.loads(planned) if planned else prepare(program, device, self.settings.dtype, budget)
             prepared = prepared if self.backend.has_sparse else prepared.dense()
             self._prepared = prepared.resized if "dynamic" in self.features and self.settings.resize else prepared
             self._text = text
@@ -130,8 +132,8 @@ class Service:
         except BackendRaised as raised:
             return raised.outcome
 
-    def check(self, program: Program, path: Path) -> Outcome:
-        prepared = self.prepared(program)
+    def check(self, program: Program, path: Path, planned: bytes | None = None) -> Outcome:
+        prepared = self.prepared(program, planned)
         try:
             drawn, way = receive(path)
         except NotShared as error:
