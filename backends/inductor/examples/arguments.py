@@ -88,6 +88,8 @@ class Chooser:
                 return parameter.default_value if is_default else self._pick(2.0, 0.5, 3, 0.25)
             case "bool":
                 return self._chance(0.8) if name == "keepdim" else bool(parameter.default_value) != self._seldom(0.1)
+            case "ScalarType" if keyword == "to_float":
+                return torch.float32
             case "ScalarType":
                 return self._pick(*_DTYPES) if self._seldom(0.1) else self._pick(self._dtype, self._dtype, *_FLOATS[1:])
         return {"Device": torch.device("cpu"), "Layout": torch.strided}.get(kind, parameter.default_value)

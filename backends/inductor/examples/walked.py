@@ -118,7 +118,7 @@ class _Draft:
         if ops[0] is operator.getitem:
             source, index = self._made.get(pattern.args[0], []), args[1]
             return self._add(ops[0], [source, index if isinstance(index, int) else self._position], {})
-        usual = [op for op in ops if op._overloadname in ("default", "Tensor")] or ops
+        usual = [op for name in ("default", "Tensor") for op in ops if op._overloadname == name][:1] or ops
         for attempt in range(_TRIES_FOR_A_CALL):
             op = self._random.choice(usual if attempt < _TRIES_FOR_A_CALL // 2 else ops)
             if isinstance(pattern, pm._TargetExprVarArgs):

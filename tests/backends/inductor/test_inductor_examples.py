@@ -49,7 +49,7 @@ def fired(backend, program):
 def test_an_example_of_inductors_own_fires_its_pattern(name, variants):
     backend = inductor(*variants)
     entries = [entry for entry in backend._record.patterns("cpu", backend._options) if pattern_of(entry).name == name]
-    program = next(program for each, program in examples(entries, "cpu") if each == name)
+    program = next(program for each, program in examples(entries, "cpu") if each == name and not program.later)
     assert name in fired(backend, program)
 
 
