@@ -11,6 +11,7 @@ from difftest.results.symptoms import Severity
 from difftest.runner.lane import Lane
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER
+from difftest.triage.causes import is_generators_own
 from difftest.triage.excerpts import by_excerpts
 from difftest.triage.findings import Finding
 from difftest.triage.grouping import Failure, may_share_cause
@@ -87,7 +88,9 @@ class Triage:
         if home is not None:
             with self._changed:
                 self.ledger.join(home, failure)
-            _tidy(lane, failure, Outcome(**vars(failure.result)))
+            # A new process costs more than both experiments.
+            may_stray = is_generators_own(home.blame) or failure.symptom.verdict == "crash"
+            _tidy(lane, failure, may_stray and may_have_corrupted(Outcome(**vars(failure.result))))
             return None
         found = study(failure, probe, budget * _SHARES.get(failure.symptom.severity, 1), rest)
         finding = finding_of(found, pool.hellos[EAGER].versions | pool.hellos[label].versions)
@@ -99,7 +102,7 @@ class Triage:
                 raise Stopped
             with self._changed:
                 self.ledger.enter(finding, failure)
-        _tidy(lane, failure, found.outcome)
+        _tidy(lane, failure, may_have_corrupted(found.outcome))
         return finding if is_new else None
 
     def run(
@@ -116,6 +119,8 @@ class Triage:
                     finding = self._explain(failure, lane, pool, budget)
                 except BaseException:
                     self.stop()
+                    if pool.nursery.closed:  # its scratch files are gone too
+                        raise Stopped from None
                     raise
                 with self._changed:
                     self._busy.remove(failure)
@@ -126,9 +131,9 @@ class Triage:
         pool.each_lane(jobs, work, deadline)
 
 
-def _tidy(lane: Lane, failure: Failure, outcome: Outcome) -> None:
-    # A faulty kernel may have damaged its process.
-    if may_have_corrupted(outcome):
+def _tidy(lane: Lane, failure: Failure, may_be_damaged: bool) -> None:
+    """A faulty kernel may have damaged its process."""
+    if may_be_damaged:
         lane.workers[failure.result.backend].stop()
     for worker in lane.workers.values():
         worker.recycle()

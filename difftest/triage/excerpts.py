@@ -46,7 +46,7 @@ def by_excerpts(
         own = {n for n, call in enumerate(calls) if base_name(call.op) in signature.ops}
         if tries == _MOST_EXCERPTS or {base_name(calls[n].op) for n in own} != set(signature.ops):
             continue
-        excerpt = if_valid(_cut, specimen, set(range(len(calls))) - own, values)
+        excerpt = if_valid(_cut, _plain(specimen, signature), set(range(len(calls))) - own, values)
         if excerpt is None or not _has_needs(excerpt, signature, failure):
             continue
         tries += 1
@@ -63,6 +63,17 @@ def by_excerpts(
         elif outcome.verdict in (*FAULTLESS, *FINDINGS):
             return finding, None
     return None, None if specimen is whole else specimen
+
+
+def _plain(specimen: Specimen, signature: Signature) -> Specimen:
+    """Without the earlier calls and the backward pass, unless the cause needs them. Each costs a compilation."""
+    program = specimen.program
+    if "training" not in signature.traits:
+        inputs = tuple((name, replace(spec, grad=False)) for name, spec in program.inputs)
+        program = replace(program, inputs=inputs, mode="eval")
+    return (
+        replace(specimen, program=program) if "later calls" in signature.traits else Specimen(program, specimen.inputs)
+    )
 
 
 def _has_needs(excerpt: Specimen, signature: Signature, failure: Failure) -> bool:

@@ -115,6 +115,8 @@ def signature_of(failure: Failure, reducer: Reducer, finished: bool) -> Signatur
     found, reduced, program = unreduced(failure), reducer.best, reducer.best.program
     found.pattern, found.traits = reducer.pattern, sorted(specimen_traits(reduced))
     found.ops, found.outline = sorted({base_name(call.op) for call in program.calls}), outline(program)
+    if found.ops != failure.ops:  # the calls that were dropped have shaped the failure's pattern
+        found.pattern = pattern(reducer.outcome)
     found.least = reduced.elements if finished and any(spec.numel > SMALL for _, spec in program.inputs) else 0
     return found
 
@@ -123,7 +125,7 @@ def learn(signature: Signature, failure: Failure) -> None:
     """A failure that was reduced to it."""
     signature.themes = sorted({*signature.themes, failure.theme})
     signature.looks.append(failure.look)
-    if signature.pattern == UNTOLD:
+    if signature.pattern == UNTOLD and signature.ops == failure.ops:
         signature.pattern = failure.pattern
 
 

@@ -21,4 +21,5 @@ def pattern(result: Result) -> str:
 
 
 def compatible(first: str, second: str) -> bool:
-    return first == second or UNTOLD in (first, second)
+    """A uniform scale is seen only where rounding leaves it clear."""
+    return first == second or UNTOLD in (first, second) or {first, second} == {NONE, "scale"}
