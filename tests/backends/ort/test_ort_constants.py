@@ -43,14 +43,19 @@ def test_a_constant_can_be_an_output(dtype):
 
 
 @pytest.mark.parametrize("project", ["onnxruntime", "pytorch-onnx"])
-def test_a_scripts_model_holds_the_constant(project):
+def test_a_scripts_model_holds_the_constant(project, monkeypatch):
     program = parse_program(SCALED)
     w, x = inputs = draw(program)
     script = OnnxRuntime(Target()).script(program, inputs, Blame("kernel", project=project))
     scope, models = {"np": np, "inf": math.inf, "nan": math.nan}, []
     exec("\n".join([*script.imports, script.body]), scope)
-    opens = scope["open_session"]
-    scope["open_session"] = lambda model: models.append(model) or opens(model)
+    opens = scope["ort"].InferenceSession
+
+    def opening(model, *args, **kwargs):
+        models.append(onnx.load_from_string(model))
+        return opens(model, *args, **kwargs)
+
+    monkeypatch.setattr(scope["ort"], "InferenceSession", opening)
     (result,) = scope["run"]([each.numpy().copy() for each in inputs] if script.arrays == "numpy" else inputs)
     assert torch.equal(torch.as_tensor(result), x * -w) and read_by_nodes(models[0])[0] == {"input1"}
 
