@@ -97,7 +97,8 @@ def checks_no_more(first: PatternEntry, second: PatternEntry) -> bool:
 
 def is_shadowed(entry: PatternEntry) -> bool:
     """Only a replacement is sure to take what it matches. A handler may leave it for the next."""
-    rivals = joint_graph.patterns.patterns.get((entry.pattern.op, entry.pattern.fns[0]), [])
+    root = outputs_of(entry.pattern)[0]
+    rivals = joint_graph.patterns.patterns.get((root.op, root.fns[0]), [])
     replacements = [each for each in rivals if getattr(each, "pattern_name", None)]
     place = next((n for n, each in enumerate(replacements) if each is entry), 0)
     return any(covers(each.pattern, entry.pattern) and checks_no_more(each, entry) for each in replacements[:place])

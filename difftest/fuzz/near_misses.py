@@ -227,7 +227,8 @@ def _extra_user(program: Program, shapes: Shapes, random: Choices) -> Program | 
     name = random.choice(made)
     if random.flag():
         return replace(program, outputs=(*program.outputs, name))
-    partner = random.pick(2, *map(Ref, program.outputs))
+    partners: list[Value] = [2, *map(Ref, program.outputs)]
+    partner = random.choice(partners)
     again = Call(
         random.pick("aten.mul.Tensor", "aten.add.Tensor"), (Ref(name), partner), (), program.fresh_name("again")
     )

@@ -92,7 +92,7 @@ def _acts(entry: PatternEntry, match: Match, node: fx.Node) -> bool:
     if not isinstance(entry, GraphPatternEntry):
         return True
     replacements: list[Any] = []
-    match.replace_by_example = lambda *given, **_: replacements.append(given)  # type: ignore[method-assign]
+    match.replace_by_example = lambda *given, **_: replacements.append(given)  # type: ignore[method-assign,assignment]
     graph = node.graph
     differs = snapshot(graph)
     entry.apply(match, graph, node)

@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -69,6 +69,6 @@ def _like(example: Any, is_square: bool) -> Any:
     return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype).fill_(1)
 
 
-def _drawn(count: int, chooser: Chooser) -> Sequence[Tensor]:
+def _drawn(count: int, chooser: Chooser) -> list[Tensor]:
     first = chooser.tensor(None)
     return [first, *(chooser.tensor(first) for _ in range(count - 1))][:count]
