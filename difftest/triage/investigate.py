@@ -182,7 +182,7 @@ def finding_of(found: Study, versions: Mapping[str, str]) -> Finding:
     does = "gives wrong gradients" if symptom.sort == VALUES and subject and subject["role"] == "gradient" else does
     what = names[0] if len(names) == 1 else f"{', '.join(names[:-1][-3:])} then {names[-1]}"
     device = "a simulated GPU" if result.simulated else result.device.upper()
-    bug = listed_as(result.backend, program, found.outcome, found.blame) if found.specimen else None
+    bug = found.specimen and listed_as(result.backend, found.specimen.spelled_out(), found.outcome, found.blame)
     return Finding(
         id=found.failure.name_for([call.op for call in program.calls]),
         backend=result.backend,

@@ -94,8 +94,11 @@ class Specimen:
 
     def text(self, name: str | None = None) -> str:
         """In `.prog` notation, with the values written out."""
+        return format_program(self.spelled_out(name))
+
+    def spelled_out(self, name: str | None = None) -> Program:
         *earlier, last = (call._written_out() for call in self.each_call)
-        return format_program(called_after(earlier, replace(last, name=name)))
+        return called_after(earlier, replace(last, name=name))
 
     def _written_out(self) -> Program:
         specs = tuple(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from stored_runs import result
 
 from difftest.ci import bugs, known_files
@@ -13,8 +14,14 @@ from difftest.ci.known_files import load_known
 from difftest.errors import UsageError
 from difftest.program import case_id, parse_program
 from difftest.results.blame import Blame
+from difftest.results.outcomes import Outcome
+from difftest.results.records import CaseRecord
+from difftest.results.symptoms import Symptom
 from difftest.sources import load
 from difftest.triage.findings import PROGRAM, Finding, folder_of, write_finding
+from difftest.triage.grouping import Failure, unreduced
+from difftest.triage.investigate import Study, finding_of
+from difftest.triage.specimen import Specimen
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "bugs.py"))
 NEG = "x = T([2], f32, values=[1.0, nan])\nr = aten.neg.default(x)\nreturn r\n"
@@ -124,6 +131,17 @@ def test_a_failure_is_a_listed_bug_only_if_it_is_alike(written, program, changes
     bug, failure = read_bug(written()), replace(result(verdict="mismatch", backend="inductor"), **changes)
     found = listed_as(failure.backend, parse_program(program), failure, replace(Blame("lowering"), **blame), [bug])
     assert found is (bug if is_listed else None)
+
+
+@pytest.mark.parametrize(("value", "is_listed"), [(float("nan"), True), (2.0, False)])
+def test_a_finding_names_the_bug_that_its_reduced_values_show(written, monkeypatch, value, is_listed):
+    bug, program = read_bug(written()), parse_program(NEG)
+    monkeypatch.setattr(bugs, "bundled_bugs", lambda: [bug])
+    outcome = Outcome(verdict="mismatch", backend="inductor", device="cpu")
+    failure = Failure(CaseRecord("0" * 16, NEG, []), outcome, program, Symptom.of(outcome), "", "", [], [], set())
+    specimen = Specimen.of(program, [torch.tensor([1.0, value])])
+    finding = finding_of(Study(failure, unreduced(failure), outcome, specimen, Blame("lowering")), {})
+    assert (finding.listed, finding.known) == (bug.name if is_listed else None, None)
 
 
 def stored_finding(run, **changes):
