@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from difftest.aten import InvalidCall
+from difftest.aten import InvalidCall, resolve
 from difftest.fuzz.blocks import stacked
 from difftest.fuzz.builder import MOST_ELEMENTS, Builder, DeadEnd
 from difftest.fuzz.choices import RARE_DTYPES, Choices, kind
@@ -18,7 +18,9 @@ from difftest.fuzz.steps import ANY, Steps
 from difftest.fuzz.styles import called_again, require_valid, styled
 from difftest.inputs import NotRunnable, draw, prepare
 from difftest.inputs.drawing import constrained, saved
+from difftest.inputs.editing import recorded
 from difftest.inputs.scaling import elements
+from difftest.oracle.rules.latitude import is_unconstrained
 from difftest.program import DTYPES, Program, format_program
 from difftest.sources.selection import op_spellings
 
@@ -62,6 +64,11 @@ def generate(order: Order, scratch: Path | None = None) -> list[Program]:
 
     if order.ops and not wanted and order.source == "motif":
         order = replace(order, source="seed")
+    if order.source == "neighbour":
+        # A pattern with dropout can be fired, but nothing that its near misses compute could be checked.
+        order = replace(order, parents=list(filter(_is_predictable, order.parents)))
+        if not order.parents:
+            return []
     found: list[Program] = []
     with random.leaning(_leaning(order.style, random)):
         for attempt in range(_TRIES * order.count):
@@ -85,6 +92,10 @@ def generate(order: Order, scratch: Path | None = None) -> list[Program]:
             if len(found) == order.count:
                 break
     return found
+
+
+def _is_predictable(program: Program) -> bool:
+    return not any(is_unconstrained(resolve(call.op), vars(recorded(call))) for call in program.calls)
 
 
 def _neighbour(parent: Program, step: Steps, require: Callable[[Program], None]) -> Program:
