@@ -49,7 +49,7 @@ class Campaign:
         self._generator, self._scratch = generator, scratch
         self._ran: set[str] = set()
         self._open: dict[str, _Open] = {}
-        self._planner = Planner(wishes, steering, self._ran)
+        self._planner = Planner(wishes, steering)
         self._changed = threading.Condition()
 
     def __len__(self) -> int:
@@ -100,7 +100,8 @@ class Campaign:
                     self._changed.wait()
                 self._steer_by(case)
         for attempt in range(_MOST_DUDS):
-            found = self._generated(self._planner.plan(number, attempt))
+            plan = self._planner.plan(number, attempt)
+            found = plan if isinstance(plan, Program) else self._generated(plan)
             if found is not None and (case := case_id(found)) not in self._ran:
                 op, args = format_row(found) or (None, None)
                 keep(Case(case, found, f"fuzz:{number}", op, args, synthetic=True))

@@ -1,18 +1,19 @@
 """What the next program is made from, and how it is called. Nothing here imports torch."""
 
 import random
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from difftest.fuzz.joining import can_join, joined
 from difftest.fuzz.orders import MOST_CALLS, Order, Style
 from difftest.fuzz.steering import Steering
-from difftest.program import Mode, Program, case_id
+from difftest.program import Mode, Program
 from difftest.results.fired import matching
 from difftest.results.hello import Feature
 
-# One program in so many is made from a compiler's pattern.
-_PATTERNS_EVERY = 4
+# One program in so many is the patterns' turn. Every other turn goes to examples, while any has not fired.
+_PATTERNS_EVERY, _NEAR_MISSES = 3, 0.6
+_MOST_EXAMPLES, _RIVALS = 6, 5
 _TRAIN, _CONSTANTS, _LATER, _AUTOCAST = 0.22, 0.15, 0.17, 0.04
 _KEPT, _SEEDED, _SEEDED_BY_THE_USER, _AIMED = 0.06, 0.07, 0.5, 0.9
 # Most of a small program's cost is the same whatever it holds, so up to this many share a compilation.
@@ -39,31 +40,51 @@ class Wishes:
 class Plan:
     order: Order
     parts: int
-    example: Program | None = None
-    """It goes in as it is, before the generator's candidates."""
 
     def program(self, candidates: Sequence[Program], steering: Steering) -> Program | None:
         """The better of each two candidates, for as many as fit."""
-        parts = [self.example] if self.example else []
+        parts: list[Program] = []
         for start in range(0, len(candidates), 2):
-            best = max(candidates[start : start + 2], key=steering.promise)
-            fits = sum(len(part.calls) for part in (*parts, best)) <= MOST_CALLS
-            if not parts or (fits and len(parts) < self.parts and can_join(parts[0], best)):
+            if _fits(best := max(candidates[start : start + 2], key=steering.promise), parts, self.parts):
                 parts.append(best)
         return joined(parts) if parts else None
 
 
-class Planner:
-    def __init__(self, wishes: Wishes, steering: Steering, ran: Container[str]) -> None:
-        self._wishes, self._steering, self._ran = wishes, steering, ran
-        usable = {name: [p for p in each if p.mode in wishes.modes] for name, each in sorted(wishes.examples.items())}
-        self._examples = {name: programs for name, programs in usable.items() if programs}
-        self._patterns = matching(wishes.fired, self._examples) if wishes.fired else list(self._examples)
-        random.Random(wishes.seed).shuffle(self._patterns)
+def _fits(program: Program, parts: Sequence[Program], most: int) -> bool:
+    calls = sum(len(part.calls) for part in (*parts, program))
+    return not parts or (len(parts) < most and calls <= MOST_CALLS and can_join(parts[0], program))
 
-    def plan(self, number: int, attempt: int) -> Plan:
+
+def _batches(examples: Mapping[str, Sequence[Program]]) -> list[dict[str, Program]]:
+    """Each pattern's first example, then its second and so on, in groups that can be joined."""
+    batches: list[dict[str, Program]] = []
+    for position in range(_MOST_EXAMPLES):
+        start = len(batches)
+        for name, program in ((name, each[position]) for name, each in examples.items() if position < len(each)):
+            batch = next((each for each in batches[start:] if _fits(program, [*each.values()], _MOST_PARTS)), None)
+            if batch is None:
+                batches.append(batch := {})
+            batch[name] = program
+    return batches
+
+
+class Planner:
+    def __init__(self, wishes: Wishes, steering: Steering) -> None:
+        self._wishes, self._steering = wishes, steering
+        names = matching(wishes.fired, sorted(wishes.examples)) if wishes.fired else sorted(wishes.examples)
+        random.Random(wishes.seed).shuffle(names)
+        usable = {name: [each for each in wishes.examples[name] if each.mode in wishes.modes] for name in names}
+        self._examples = {name: programs for name, programs in usable.items() if programs}
+        self._batches = [] if wishes.ops else _batches(self._examples)
+
+    def plan(self, number: int, attempt: int) -> Plan | Program:
+        """A program needs no generator. `attempt` counts the plans for this number that gave nothing new."""
         wishes, key = self._wishes, f"{self._wishes.seed} {number} {attempt}"
         chance = random.Random(f"plan {key}")
+        every = 1 if wishes.fired else _PATTERNS_EVERY
+        turn, is_patterns_turn = number // every, number % every == every - 1
+        if is_patterns_turn and turn % 2 == 0 and not attempt and (due := self._due(turn // 2)):
+            return joined(due)
         style = self._style(chance)
         parts = 1 if style.later else chance.randint(2, _MOST_PARTS) - (style.mode == "train")
         seeds = chance.choices(wishes.seeds, k=parts)
@@ -71,29 +92,30 @@ class Planner:
         kept = [each for each in self._steering.kept if each.program.mode in wishes.modes]
         if wishes.fired:
             kept = [each for each in kept if matching(wishes.fired, each.fired)]
-            is_aimed = chance.random() < _AIMED
-            from_kept = is_aimed and (not self._patterns or chance.random() < 0.3)
-            turn = number + attempt if is_aimed else None
+            from_pattern = chance.random() < _AIMED
+            from_kept = from_pattern and (not self._examples or chance.random() < 0.3)
         else:
-            from_kept, turn = chance.random() < _KEPT, None
-            if number % _PATTERNS_EVERY == _PATTERNS_EVERY - 1 and not attempt:
-                from_kept, turn = False, number // _PATTERNS_EVERY
+            from_pattern = is_patterns_turn and not attempt and chance.random() < _NEAR_MISSES
+            from_kept = not from_pattern and chance.random() < _KEPT
         if from_kept and kept:
             (parent,) = chance.choices(kept, list(map(self._steering.rarity, kept)))
             return Plan(replace(order, source="neighbour", parents=[parent.program], count=2), 1)
-        if turn is not None and self._patterns:
-            return self._from_a_pattern(self._patterns[turn % len(self._patterns)], order, chance)
+        if from_pattern and self._examples:
+            return self._near_misses(order, chance)
         is_seeded = chance.random() < (_SEEDED_BY_THE_USER if wishes.own_seeds else _SEEDED)
         return Plan(replace(order, source="seed") if is_seeded else order, parts)
 
-    def _from_a_pattern(self, name: str, order: Order, chance: random.Random) -> Plan:
-        """Near misses of its examples, beside an example itself until the pattern has fired."""
-        examples = chance.sample(self._examples[name], len(self._examples[name]))
-        is_due = not (self._steering.reached[name] or order.ops or case_id(examples[0]) in self._ran)
-        style = replace(order.style, later=order.style.later and not is_due)
-        parts = 1 if style.later else 2 if examples[0].mode == "train" else _MOST_PARTS + 1
-        order = replace(order, source="neighbour", parents=examples, style=style, count=2 * (parts - is_due))
-        return Plan(order, parts, examples[0] if is_due else None)
+    def _due(self, batch: int) -> list[Program]:
+        """The examples, as they are, of those of its patterns that have not fired yet."""
+        examples = self._batches[batch] if batch < len(self._batches) else {}
+        return [program for name, program in examples.items() if not self._steering.reached[name]]
+
+    def _near_misses(self, order: Order, chance: random.Random) -> Plan:
+        """Of the most promising of a few patterns, since a compiler may have a hundred that are much alike."""
+        some = [chance.sample(each, len(each)) for each in chance.choices(list(self._examples.values()), k=_RIVALS)]
+        parents = max(some, key=lambda examples: self._steering.promise(examples[0]))
+        parts = 1 if order.style.later else 2 if parents[0].mode == "train" else _MOST_PARTS + 1
+        return Plan(replace(order, source="neighbour", parents=parents, count=2 * parts), parts)
 
     def _style(self, chance: random.Random) -> Style:
         modes, features = self._wishes.modes, self._wishes.features

@@ -29,7 +29,7 @@ SEED = parse_program("x = T([64, 48], f16)\ny = T([48], f16)\nr = aten.add.Tenso
 
 def planned(wishes, count, steering=None):
     steering, found = steering or Steering(), []
-    planner = Planner(wishes, steering, ())
+    planner = Planner(wishes, steering)
     for n in range(count):
         plans = (planner.plan(n, attempt) for attempt in range(50))
         found.append(next(filter(None, (plan.program(generate(plan.order), steering) for plan in plans))))
@@ -61,7 +61,7 @@ def test_programs_train_hold_constants_run_under_autocast_and_are_called_again(p
 
 
 def test_a_backend_is_not_given_styles_that_it_lacks():
-    found = [Planner(Wishes(0, [SEED], modes=("eval", "train")), Steering(), ()).plan(n, 0) for n in range(200)]
+    found = [Planner(Wishes(0, [SEED], modes=("eval", "train")), Steering()).plan(n, 0) for n in range(200)]
     assert {(plan.order.style.mode, plan.order.style.autocast) for plan in found} == {("eval", None)}
 
 

@@ -7,7 +7,7 @@ from difftest.errors import UsageError
 from difftest.fuzz.corpus import read_corpus, write_corpus
 from difftest.fuzz.planning import Planner, Wishes
 from difftest.fuzz.steering import Steering, kernel_kinds
-from difftest.program import case_id, parse_program
+from difftest.program import Program, case_id, parse_program
 from difftest.results import Result
 
 TWO = parse_program("x = T([4], f32)\na = aten.neg.default(x)\nb = aten.abs.default(x)\nreturn a, b")
@@ -52,27 +52,32 @@ def test_a_wrong_output_counts_against_its_own_calls_alone():
     assert appeal["aten.abs.default"] < appeal["aten.neg.default"] / 3
 
 
-def sources(wishes, steering, ran=()):
-    plans = [Planner(wishes, steering, ran).plan(n, 0) for n in range(100)]
-    return Counter(
-        (plan.example is not None, case_id(plan.order.parents[0])) for plan in plans if plan.order.source == "neighbour"
-    )
+def planned(wishes, steering):
+    """The programs that run as they are, and how often each program is the parent of near misses."""
+    plans = [Planner(wishes, steering).plan(n, 0) for n in range(100)]
+    orders = [plan.order for plan in plans if not isinstance(plan, Program)]
+    parents = Counter(case_id(order.parents[0]) for order in orders if order.source == "neighbour")
+    return [sorted(call.op for call in plan.calls) for plan in plans if isinstance(plan, Program)], parents
 
 
-def test_a_patterns_example_runs_until_it_has_fired_and_then_only_its_near_misses():
-    wishes, steering = Wishes(0, [TWO], examples={"fold": [ONE]}), Steering()
-    assert sources(wishes, steering) == {(True, case_id(ONE)): 25}
+def test_examples_run_together_until_their_pattern_has_fired_and_near_misses_go_on():
+    wishes, steering = Wishes(0, [TWO], examples={"fold": [ONE, TWO], "other": [ONE]}), Steering()
+    sines, others = ["aten.sin.default"] * 2, ["aten.abs.default", "aten.neg.default"]
+    assert planned(wishes, steering)[0] == [sines, others]
     steering.reached["fold"] = 1
-    assert sources(wishes, steering) == {(False, case_id(ONE)): 25}
+    examples, parents = planned(wishes, steering)
+    assert examples == [sines[:1]]
+    assert parents.total() > 10
 
 
 def test_fired_aims_at_the_examples_of_a_pattern_and_at_programs_in_which_a_pass_fired():
     examples, steering = {"fold": [ONE], "other": [TWO]}, Steering()
-    assert sources(Wishes(0, [TWO], examples=examples, fired=["fo*"]), steering)[True, case_id(ONE)] > 80
+    parents = planned(Wishes(0, [TWO], examples=examples, fired=["fo*"]), steering)[1]
+    assert parents[case_id(ONE)] == parents.total() > 80
     steering.note_results(ONE, [result(fired=["tidy"])])
     steering.note_results(TWO, [result(fired=["own_pass"])])
-    aimed = sources(Wishes(0, [ONE], examples=examples, fired=["own_*"]), steering)
-    assert aimed[False, case_id(TWO)] == aimed.total() > 80
+    parents = planned(Wishes(0, [ONE], examples=examples, fired=["own_*"]), steering)[1]
+    assert parents[case_id(TWO)] == parents.total() > 80
 
 
 def test_a_corpus_is_read_back_whole(tmp_path):

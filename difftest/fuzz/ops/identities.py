@@ -11,7 +11,9 @@ def _neutral(b: Builder, x: Value, number: int) -> object:
     """As a number, or as a tensor that the graph makes."""
     if b.random.chance(0.4):
         return float(number) if x.kind == "f" and b.random.flag() else number
-    return b.call(*b.random.pick(("ones_like" if number else "zeros_like", x), ("full_like", x, number)))[0]
+    if b.random.flag():
+        return b.call("full_like", x, number)[0]
+    return b.call("ones_like" if number else "zeros_like", x)[0]
 
 
 _ARGUMENTS: dict[str, Callable[[Builder, Value], list[object]]] = {
@@ -44,4 +46,4 @@ def _identity(b: Builder, op: str) -> list[Value]:
 
 
 # Most of these operators have an ordinary entry too, under their own name.
-CATALOGUE |= {f"{op} as an identity": Entry(op, "identity", _identity, 1) for op in _ARGUMENTS}
+CATALOGUE.update({f"{op} as an identity": Entry(op, "identity", _identity, 1) for op in _ARGUMENTS})
