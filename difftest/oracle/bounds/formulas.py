@@ -219,3 +219,17 @@ def _product(add: Callable[..., Tensor], context: Context, op: OpOverload, a: di
 
 FORMULAS("prod")(partial(_product, aten.sum))
 FORMULAS("cumprod")(partial(_product, aten.cumsum))
+
+
+@FORMULAS("multilabel_margin_loss multilabel_margin_loss_forward")
+def _margins_of_labels(context: Context, op: OpOverload, a: dict[str, Any]) -> Any:
+    """Eager adds the margins up before it divides them, and torch's decomposition afterwards."""
+    scores, labels = torch.atleast_2d(a["self"]), torch.atleast_2d(a["target"])
+    with _disable_current_modes():
+        is_label, places = (labels >= 0).cumprod(1).bool(), labels.clamp(min=0)
+        is_target = torch.zeros_like(places).scatter_add(1, places, is_label.long()) > 0
+        counts = is_label[:, :, None] & ~is_target[:, None, :]
+    margins = (1 - scores.gather(1, places)[:, :, None] + scores[:, None, :]).clamp(min=0)
+    total = margins.masked_fill(~counts, 0).sum([0, 1, 2] if a["reduction"] or a["self"].dim() < 2 else [1, 2])
+    loss = total / (scores.numel() if a["reduction"] == 1 else scores.shape[1])
+    return (loss, is_target.to(loss.dtype).view(a["target"].shape)) if len(op._schema.returns) == 2 else loss
