@@ -1,5 +1,6 @@
 """`difftest fuzz`, which takes the options of `difftest run`."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from difftest.fuzz.requests import Catalogued
 from difftest.fuzz.steering import Steering
 from difftest.program import Mode, Program, case_id, parse_program
 from difftest.program.printing import format_line
-from difftest.results import CaseRecord
+from difftest.results import CaseRecord, Result
 from difftest.runner.identity import record
 from difftest.runner.pool import Pool
 from difftest.settings import EAGER, BackendSpec
@@ -32,6 +33,7 @@ With --fired, programs are aimed at that pass, --limit counts those in which it 
 With --shard, each shard has its own sequence of programs, and its own --budget and --limit.
 """
 BUDGET = "10m"
+_DYNAMIC_EVERY = 3
 PROGRAMS_FILE = "programs.prog"
 
 
@@ -54,6 +56,20 @@ def _examples(pool: Pool) -> dict[str, list[Program]]:
     for name, program in itertools.chain.from_iterable(pool.ask_each(PatternExamples())):
         found.setdefault(name, {})[case_id(program)] = program
     return {name: list(programs.values()) for name, programs in found.items()}
+
+
+def _spared(sweep: Sweep, case: str) -> list[Result]:
+    """Dynamic shapes double a program's cost, and mostly show what the same compiler shows without them."""
+    hellos, settings = sweep.pool.hellos, sweep.pool.settings
+    if settings.fired or int(case, 16) % _DYNAMIC_EVERY == 0:
+        return []
+    reason = f"beside its static form, a dynamic backend is given one generated program in {_DYNAMIC_EVERY}"
+    about = Result(case, "", "", "skipped", reason, device=hellos[EAGER].device, mode=sweep.records[case].mode)
+    return [
+        replace(about, backend=label, values=profile, dtype=settings.dtype, seed=settings.seed)
+        for label, profile in sweep.slots
+        if "dynamic" in hellos[label].features and label.replace("+dynamic", "") in hellos.keys() - {label}
+    ]
 
 
 def fuzz(
@@ -99,7 +115,7 @@ def fuzz(
             yield campaign.next(lambda case: sweep.add_case(record(case)))
 
     try:
-        sweep.run(programs, limit or LAG * LAG, limit, campaign.add)
+        sweep.run(programs, limit or LAG * LAG, limit, campaign.add, functools.partial(_spared, sweep))
     finally:
         folder = sweep.store.folder
         write_programs([case for case in sweep.records.values() if case.id not in sweep.passed_over], folder)

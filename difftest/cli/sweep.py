@@ -1,7 +1,7 @@
 """Feeding cases to the workers, and their results to the store and the terminal."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
@@ -113,10 +113,12 @@ class Sweep:
         count: int,
         total: int | None,
         also: Sink = lambda *_: None,
+        spared: Callable[[str], Sequence[Result]] = lambda _: (),
     ) -> None:
         """`count` is about how many cases are pending, and `total` how many the run has, if that is known.
 
         `pending` is asked again whenever --fired has left out some of what it gave.
+        `spared` gives the results of the backends that a case is not to run on.
         """
         pool, reuse = self.pool, self.reuse
         versions = {name: hello.versions for name, hello in pool.hellos.items()}
@@ -139,6 +141,12 @@ class Sweep:
                 if reuse is not None and all(result.kind != NOT_FIRED for result in results):
                     reuse.collect(results, code)
 
+            def begun(cases: Iterable[tuple[str, Compilable]]) -> Iterator[tuple[str, Compilable]]:
+                for case, compilable in cases:
+                    if results := [result for result in spared(case) if result.key not in self.done]:
+                        sink(results, {})
+                    yield case, compilable
+
             before = None
             while before != len(self.passed_over) and not pool.nursery.closed:
                 before, cases = len(self.passed_over), pending()
@@ -146,7 +154,8 @@ class Sweep:
                     cases = self._recall(reuse, [(c, p) for c, p in cases if isinstance(p, Program)], sink)
                     count = len(cases)
                     pool.revive({name for case, _ in cases for name in (EAGER, *self._lacking(case))})
-                pool.run(cases, fresh, min(self.jobs or pool.default_jobs(count), count), self.done, self.deadline)
+                jobs = min(self.jobs or pool.default_jobs(count), count)
+                pool.run(begun(cases), fresh, jobs, self.done, self.deadline)
 
     def _pass_over(self, case: str, results: Sequence[Result]) -> None:
         self.store.pass_over(replace(self.records[case], passed_over=united(r.fired for r in results) or []))

@@ -176,11 +176,10 @@ class Pool:
 
     def ask_each(self, request: Request[Reply]) -> list[Reply]:
         """One worker of each backend that runs on this machine, before any case. One that dies gives no reply."""
-        replies = []
-        for worker in self._first.values():
-            with suppress(WorkerLost):
-                replies.append(worker.call(request))
-        return replies
+        threads = ThreadPoolExecutor(1 if self.settings.in_process else len(self._first))
+        asked = [threads.submit(worker.call, request) for worker in self._first.values()]
+        threads.shutdown(wait=False)
+        return [each.result() for each in asked if not isinstance(each.exception(), WorkerLost)]
 
     def screens(self) -> list[str]:
         """The backends that know a pass of `settings.fired`, or that could not list theirs."""

@@ -1,5 +1,6 @@
 import json
 
+from difftest.fuzz.corpus import read_corpus
 from difftest.store import read_run
 
 KERNELS = """
@@ -28,6 +29,21 @@ def test_fuzzing_repeats_with_any_jobs_resumes_replays_and_goes_through_triage(c
     cli("run", *options, "--traces", first / "programs.prog", "--no-timing", "--out", third)
     verdicts = [{result.key: result.verdict for result in read_run(folder).results} for folder in (first, third)]
     assert verdicts[0] == verdicts[1]
+
+
+def test_a_dynamic_variant_gets_some_programs_and_the_next_campaign_gets_the_corpus(cli, tmp_path):
+    options = ("fuzz", "--values", "normal", "--mode", "eval", "--limit", 6, "--fail-on", "none")
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert cli(*options, "--backends", "compile:eager,compile+dynamic:eager", "--out", first).status == 0
+    spared = [result.backend for result in read_run(first).results if "one generated program in" in str(result.reason)]
+    assert set(spared) == {"compile+dynamic:eager"} and len(spared) < 6
+    options += ("--backends", "eager")
+    assert cli(*options, "--corpus", first, "--out", second).status == 0
+    assert read_corpus(first).tried < read_corpus(second).tried
+    assert read_run(first).cases.keys() != read_run(second).cases.keys()
+    for corpus, cause in ((second, "leave it out"), (tmp_path, "cannot read the corpus")):
+        refused = cli(*options, "--corpus", corpus, "--out", second)
+        assert (refused.status, cause in refused.stderr) == (2, True)
 
 
 def test_an_operator_that_cannot_be_made_is_refused(cli, tmp_path):
