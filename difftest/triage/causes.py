@@ -6,6 +6,7 @@ the evidence is narrow: a bug that is listed twice costs less than one that hide
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from difftest.results import Verdict
@@ -25,6 +26,8 @@ _ALIKE = {
 # These say how a piece of code was reached, and not what is wrong with it.
 _WAYS_IN = ("training", "a constant")
 _OVERLOAD = re.compile(r"\b(aten\.\w+)\.\w+")
+# A compiler registers one rewrite many times over, as in `_sfdp_pattern_14_half_inference`.
+_NUMBERED = re.compile(r"\b(\w+?)_(\d+)(?:_\w+)?\b")
 _PASSES = ("graph-pass", "hlo-pass", "optimizer")
 
 
@@ -69,6 +72,15 @@ def is_generators_own(blame: Blame) -> bool:
     return blame.stage in ("codegen", "unknown")
 
 
+def families(names: Iterable[str]) -> set[str]:
+    """What numbered patterns are called without their numbers."""
+    return {found[1] for name in names for found in _NUMBERED.finditer(name)}
+
+
+def guilty_families(blame: Blame) -> set[str]:
+    return families([blame.culprit]) if blame.culprit and blame.stage in _PASSES else set()
+
+
 def _evidence(verdict: Verdict, blame: Blame, signature: Signature) -> tuple[object, ...]:
     # Generated code for several calls is more than that of the one whose lowering brings the failure.
     culprit = blame.culprit if blame.stage != "codegen" or len(signature.ops) == 1 else None
@@ -77,6 +89,11 @@ def _evidence(verdict: Verdict, blame: Blame, signature: Signature) -> tuple[obj
         is_telling = signature.origin or len(signature.message or signature.sort) >= _TELLING_MESSAGE
         where = signature.origin or culprit or (blame.stage, None if is_telling else signature.outline)
         return where, signature.message or signature.sort
+    if culprit and (family := guilty_families(blame)):
+        # The patterns of a family match different graphs, but put the same kernel in their place.
+        if signature.sort == "strides" or signature.needs_special_values:
+            return signature.sort, sorted(family), signature.pattern
+        culprit = _NUMBERED.sub(r"\1_\2", culprit)
     if signature.sort == "strides":
         return signature.sort, blame.stage, (culprit or blame.cure) if blame.stage in _PASSES else None
     needs = sorted({_ALIKE.get(trait, trait) for trait in signature.traits})

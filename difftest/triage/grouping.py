@@ -15,9 +15,10 @@ from difftest.aten.tables import base_name
 from difftest.inputs import NotRunnable, prepare
 from difftest.program import Program, parse_program
 from difftest.results import FINDINGS, CaseRecord, Result, Verdict
+from difftest.results.blame import Blame
 from difftest.results.symptoms import VALUES, Symptom, essence
 from difftest.settings import EAGER
-from difftest.triage.causes import Signature, compiler_of, variants_of
+from difftest.triage.causes import Signature, compiler_of, families, guilty_families, variants_of
 from difftest.triage.features import THEME_TRAITS, outline, traits, upstream, value_traits
 from difftest.triage.passes import SMALL
 from difftest.triage.patterns import UNTOLD, pattern
@@ -147,6 +148,14 @@ def is_evident(signature: Signature, failure: Failure) -> bool:
         and (failure.result.elements or 0) >= signature.least
         and signature.origin in (None, failure.result.origin)
     )
+
+
+def is_of_its_family(blame: Blame, signature: Signature, failure: Failure) -> bool:
+    """Whether a pattern like the guilty one has fired, and has done the same to strides or to special values."""
+    has_fired = bool(guilty_families(blame) & families(failure.result.fired or ()))
+    is_special = signature.needs_special_values and failure.theme in THEME_TRAITS
+    is_alike = signature.sort == "strides" or (is_special and signature.pattern == failure.pattern != UNTOLD)
+    return has_fired and is_alike and len(failure.upstream.intersection(signature.ops)) > 1
 
 
 def may_share_cause(first: Failure, second: Failure) -> bool:

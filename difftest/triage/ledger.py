@@ -8,7 +8,7 @@ from pathlib import Path
 from difftest.results.symptoms import Severity
 from difftest.triage.causes import Signature, compiler_of, is_generators_own, variants_of
 from difftest.triage.findings import RECORD, Finding, folder_of, write_finding
-from difftest.triage.grouping import Failure, is_evident, learn
+from difftest.triage.grouping import Failure, is_evident, is_of_its_family, learn
 
 
 class Ledger:
@@ -56,6 +56,7 @@ class Ledger:
             if (finding.backend == backend and failure.look in signature.looks)
             or (finding.reproduced and failure.raises_as(signature))
             or (_reaches(finding, failure) and is_evident(signature, failure))
+            or (_reaches(finding, failure) and is_of_its_family(finding.blame, signature, failure))
         )
         if (home := next(twins, None) or next(alike, None)) is not None:
             self.join(home, failure)

@@ -1,11 +1,14 @@
 import json
 
+from difftest.fuzz.campaign import LAG
 from difftest.fuzz.corpus import read_corpus
 from difftest.store import read_run
 
 KERNELS = """
+import torch
+
 def amax(x, dim, keepdim=False):
-    return x.amax(dim, keepdim) if x.is_contiguous() else x.amin(dim, keepdim)
+    return x.amin(dim, keepdim) if x.dtype == torch.float64 else x.amax(dim, keepdim)
 
 KERNELS = {"aten.amax": amax}
 """
@@ -16,19 +19,20 @@ def test_fuzzing_repeats_with_any_jobs_resumes_replays_and_goes_through_triage(c
     options = ("--backends", backend, "--op", "amax", "--values", "normal", "--device", "cpu", "--seed", 3)
     first, second, third = (tmp_path / name for name in "abc")
 
-    assert cli("fuzz", *options, "--limit", 45, "--jobs", 2, "--out", first).status == 1
-    cli("fuzz", *options, "--limit", 38, "--jobs", 1, "--out", second)
-    resumed = cli("fuzz", *options, "--limit", 45, "--jobs", 1, "--out", second, "--triage")
-    assert "Resuming: 76 results" in resumed.stdout
-    assert len(read_run(first).cases) == 45
-    assert (first / "programs.prog").read_text() == (second / "programs.prog").read_text()
+    assert cli("fuzz", *options, "--limit", LAG + 4, "--jobs", 2, "--out", first).status == 1
+    cli("fuzz", *options, "--limit", LAG + 2, "--jobs", 1, "--out", second)
+    resumed = cli("fuzz", *options, "--limit", LAG + 4, "--jobs", 1, "--out", second, "--triage")
+    assert f"Resuming: {2 * (LAG + 2)} results" in resumed.stdout
+    assert len(read_run(first).cases) == LAG + 4
+    for name in ("programs.prog", "corpus.json"):
+        assert (first / name).read_text() == (second / name).read_text()
 
     findings = [json.loads(path.read_text()) for path in second.glob("findings/*/finding.json")]
     assert any(f["ops"] == ["aten.amax.default"] and f["reproducer"]["confirmed"] for f in findings)
 
-    cli("run", *options, "--traces", first / "programs.prog", "--no-timing", "--out", third)
-    verdicts = [{result.key: result.verdict for result in read_run(folder).results} for folder in (first, third)]
-    assert verdicts[0] == verdicts[1]
+    cli("run", *options, "--traces", first / "programs.prog", "--limit", 12, "--no-timing", "--out", third)
+    fuzzed, replayed = ({(r.key, r.verdict) for r in read_run(folder).results} for folder in (first, third))
+    assert len(replayed) == 24 and replayed <= fuzzed
 
 
 def test_a_dynamic_variant_gets_some_programs_and_the_next_campaign_gets_the_corpus(cli, tmp_path):

@@ -12,7 +12,7 @@ from difftest.results.symptoms import essence
 from difftest.triage.causes import Signature, cause_id
 from difftest.triage.dispatch import Triage
 from difftest.triage.findings import Finding, folder_of, read_findings
-from difftest.triage.grouping import failures, unreduced
+from difftest.triage.grouping import failures, is_of_its_family, unreduced
 
 
 def test_a_finding_is_not_made_again_once_a_known_issue_labels_its_case(tmp_path):
@@ -99,6 +99,30 @@ def test_the_same_guilty_code_is_one_cause_and_a_broad_switch_is_not():
     other = Blame("decomposition", culprit=torchs_decomposition("abs"))
     assert id_of(own) != id_of(other)
     assert id_of(own, sort="strides") == id_of(other, "abs", sort="strides") != id_of(LOWERING, sort="strides")
+
+
+def of_pattern(name):
+    return Blame("graph-pass", culprit=f"the pattern {name} in joint_graph_passes")
+
+
+def test_numbered_patterns_share_a_cause_only_for_strides_and_special_values():
+    one, half, other = (of_pattern(f"fuse_{rest}") for rest in ("1_inference", "1_half_training", "23_inference"))
+    assert id_of(one) == id_of(half) != id_of(other)
+    assert id_of(one, sort="strides") == id_of(other, sort="strides")
+    assert id_of(one, traits=["a NaN"]) == id_of(other, traits=["an infinity"]) != id_of(one)
+    assert id_of(one, traits=["a NaN"]) != id_of(of_pattern("fold_1"), traits=["a NaN"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_explained"),
+    [({}, True), ({"fired": ["fold_2"]}, False), ({"draw": None}, False), ({"kind": "spurious NaN"}, False)],
+)
+def test_a_pattern_explains_what_another_of_its_family_does_to_special_values(fields, is_explained):
+    spread = {"wrong": 1, "total": 8, "tail": False}
+    alike = {"fired": ["fuse_7_half"], "draw": "infinities", "kind": "NaN lost", "spread": spread}
+    (failure,) = failures({"chain": CaseRecord("chain", CHAIN, [])}, [wrong("chain", **alike | fields)])
+    signature = Signature("values", "NaN lost", ["neg", "sin", "view"], [], ["a NaN"], 0)
+    assert is_of_its_family(of_pattern("fuse_1"), signature, failure) == is_explained
 
 
 def test_a_compilers_complaint_is_the_same_for_other_types_and_differs_for_another_function():
