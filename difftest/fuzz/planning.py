@@ -75,7 +75,8 @@ class Planner:
         random.Random(wishes.seed).shuffle(names)
         usable = {name: [each for each in wishes.examples[name] if each.mode in wishes.modes] for name in names}
         self._examples = {name: programs for name, programs in usable.items() if programs}
-        self._batches = [] if wishes.ops else _batches(self._examples)
+        unfired = {name: programs for name, programs in self._examples.items() if not steering.reached[name]}
+        self._batches = [] if wishes.ops else _batches(unfired)
 
     def plan(self, number: int, attempt: int) -> Plan | Program:
         """A program needs no generator. `attempt` counts the plans for this number that gave nothing new."""

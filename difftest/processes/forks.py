@@ -115,12 +115,16 @@ def _prepare() -> None:
     gc.disable()
     for name in _MODULES:
         importlib.import_module(name)
-    if tqdm := sys.modules.get("tqdm"):
-        # Torch's unseen progress bars would start a thread, and make a lock that a killed copy could leave taken.
-        tqdm.tqdm.monitor_interval = 0
-        tqdm.tqdm.set_lock(threading.RLock())
     gc.freeze()
     gc.enable()
+
+
+def _quieten_tqdm() -> None:
+    """Torch's unseen progress bars would start a thread, and make a lock that a killed copy could leave taken."""
+    with contextlib.suppress(ImportError):
+        tqdm = importlib.import_module("tqdm").tqdm
+        tqdm.monitor_interval = 0
+        tqdm.set_lock(threading.RLock())
 
 
 def _become_worker(log: int, channel: socket.socket) -> None:
@@ -163,15 +167,27 @@ def _make_copies(control: socket.socket) -> int:
     os._exit(0)
 
 
-def main() -> None:
-    """The first template. It ends at once if it is not safe to copy, and the workers are then started afresh."""
-    descriptor = int(sys.argv[2])
-    _prepare()
-    if len(os.listdir("/proc/self/task")) > 1:
-        os._exit(1)
+def _serve(descriptor: int) -> None:
+    """As a worker, and if asked to, as the template of further ones."""
     from difftest.worker.main import Server
 
     server = Server()
     while True:
-        descriptor = _make_copies(socket.socket(fileno=descriptor))
         server.serve(descriptor)
+        descriptor = _make_copies(socket.socket(fileno=descriptor))
+
+
+def main() -> None:
+    """The first template. It ends at once if it is not safe to copy, and the workers are then started afresh."""
+    _quieten_tqdm()
+    _prepare()
+    importlib.import_module("difftest.worker.main")
+    if len(os.listdir("/proc/self/task")) > 1:
+        os._exit(1)
+    _serve(_make_copies(socket.socket(fileno=int(sys.argv[2]))))
+
+
+def afresh() -> None:
+    """A worker that is a new interpreter."""
+    _quieten_tqdm()
+    _serve(int(sys.argv[2]))

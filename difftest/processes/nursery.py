@@ -18,11 +18,11 @@ from difftest.processes.forks import Forked, Template, can_fork
 
 # For starting a backend, and for difftest's own work on a case.
 PATIENCE = 1800.0
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.{} import main; main()"
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from difftest.processes import forks; forks.{}()"
 
 
-def _command(module: str, descriptor: int) -> list[str]:
-    return [sys.executable, "-c", _BOOT.format(module), json.dumps(sys.path), str(descriptor)]
+def _command(entry: str, descriptor: int) -> list[str]:
+    return [sys.executable, "-c", _BOOT.format(entry), json.dumps(sys.path), str(descriptor)]
 
 
 def _surroundings(environment: dict[str, str]) -> tuple[dict[str, str], list[str], str]:
@@ -76,7 +76,7 @@ class Nursery:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-                    command = _command("processes.forks", theirs.fileno())
+                    command = _command("main", theirs.fileno())
                     process = self.spawn(command, pass_fds=[theirs.fileno()], env=environment, **quiet)
                 self._template, self._surroundings = Template(process, ours), surroundings
         return self._template.fork(connection, log, PATIENCE) if surroundings == self._surroundings else None
@@ -93,7 +93,7 @@ class Nursery:
         if forked is None and fork and can_fork():
             forked = self._fork(connection, log, environment)
         if forked is None:
-            command = _command("worker.main", connection)
+            command = _command("afresh", connection)
             return self.spawn(command, pass_fds=[connection], stdout=log, stderr=log, env=environment)
         with self._mutex:
             if self.closed:

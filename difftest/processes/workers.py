@@ -106,7 +106,7 @@ class ProcessWorker:
             environment = _environment(self._settings) | self._environment
             lineage = self._nursery.lineage((self.spec, self._settings), environment)
             # Eager starts at once in any case. Another backend's workers wait for its first.
-            if self.spec.name != EAGER and is_bundled(self.spec) and can_fork():
+            if self.spec.name != EAGER and is_bundled(replace(self.spec, setup=())) and can_fork():
                 with lineage.mutex:
                     if not lineage.is_tried:
                         lineage.is_tried = True
@@ -133,7 +133,7 @@ class ProcessWorker:
     def _as_template(self) -> Template | None:
         """Give up the process, which has only started, if it can be copied."""
         process = self._process
-        if not isinstance(process, Forked) or self._hello.problem or not self._request(BecomeTemplate(), "starting"):
+        if process is None or self._hello.problem or not self._request(BecomeTemplate(), "starting"):
             return None
         control = socket.socket(fileno=os.dup(self._connection.fileno()))
         self._connection.close()

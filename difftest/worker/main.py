@@ -20,10 +20,6 @@ if TYPE_CHECKING:
     from difftest.worker.service import Service
 
 
-def main() -> None:
-    Server().serve(int(sys.argv[2]))
-
-
 class _Channel:
     """The worker's end of the connection."""
 

@@ -86,6 +86,20 @@ def test_workers_outlive_their_template_and_then_start_afresh(worker):
     assert process_of(worker).ppid() == os.getpid()
 
 
+def test_a_setup_file_runs_once_in_a_new_interpreter_and_holds_in_its_copies(tmp_path):
+    setup, nursery = tmp_path / "setup.py", Nursery()
+    setup.write_text(f"import sys\nsys.patched = True\nopen({str(tmp_path / 'log')!r}, 'a').write('ran')\n")
+    worker = ProcessWorker(BackendSpec("onnxruntime", setup=(str(setup),)), Settings(device="cpu"), nursery)
+    try:
+        for _ in range(2):
+            assert worker.call(Invoke("builtins", "eval", "__import__('sys').patched"))
+            assert process_of(worker).parent().ppid() == os.getpid()
+            worker.stop()
+    finally:
+        nursery.close()
+    assert (tmp_path / "log").read_text() == "ran"
+
+
 @pytest.mark.parametrize(("name", "is_copied"), [("onnxruntime", True), ("inductor", True), ("xla", False)])
 def test_a_backend_that_has_no_threads_starts_once_for_all_its_workers(name, is_copied):
     nursery, settings = Nursery(), Settings(device="cpu", threads=3)
