@@ -3,9 +3,14 @@
 import math
 
 import pytest
+import torch
 from lab import check
 
+from difftest.aten import resolve
+from difftest.aten.tables import Trait
 from difftest.backend import Executable, Target, in_eager
+from difftest.oracle.bounds.elementwise import is_elementwise
+from difftest.oracle.rules.branches import SLOPES
 from difftest_backends.eager import Eager
 
 # The gradient of x is y times a cotangent: an infinity, NaN and a number.
@@ -49,3 +54,14 @@ def test_nan_and_infinity_are_one_only_in_a_gradient_that_is_not_finite(result, 
 
 def test_torchs_own_derivatives_get_no_such_excuse():
     assert check(Changed({"train"}, 1, 0, lambda _: math.nan), PRODUCT).verdict == "mismatch"
+
+
+def test_every_gradient_with_branches_is_elementwise():
+    assert [op for op in Trait(" ".join(SLOPES.rules)) if not is_elementwise(resolve(op))] == []
+
+
+def test_a_gradient_may_round_its_threshold_as_the_forward_pass_does(bench):
+    inputs = "g = T([2], bf16, values=[3.0]); x = T([2], bf16, values=[0.1, 0.2]); "
+    case = bench(f"{inputs}r = aten.hardshrink_backward.default(g, x, 0.1); return r")
+    verdicts = [case.verdict(torch.tensor(each, dtype=torch.bfloat16)) for each in ([0, 3], [3, 3], [4, 3], [0, 0])]
+    assert verdicts == ["match", "match", "mismatch", "mismatch"]

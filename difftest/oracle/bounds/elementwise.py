@@ -76,7 +76,8 @@ _OVERFLOWS_EARLY = Trait("sinh cosh")
 _REDUCES_RANGE = Trait("remainder")
 _UNTAGGED = Trait(
     "hardswish floor_divide ldexp heaviside rsub hardswish_backward hardsigmoid_backward hardtanh_backward "
-    "elu_backward leaky_relu_backward softplus_backward mish_backward threshold_backward"
+    "elu_backward leaky_relu_backward softplus_backward mish_backward threshold_backward hardshrink_backward "
+    "softshrink_backward"
 )
 # The smallest constant factor that is allowed for, such as attention's 1 / sqrt(head size).
 _LEAST_SCALE = 1 / 32
