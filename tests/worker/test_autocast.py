@@ -51,3 +51,10 @@ def test_a_backend_that_ignores_it_is_wrong_and_one_that_lacks_it_is_not_asked()
     ignoring = check(Altered(lambda program: replace(program, autocast=None)), text)
     assert (ignoring.verdict, ignoring.kind) == ("mismatch", "dtype")
     assert check(Altered(lambda program: program, frozenset()), text).verdict == "skipped"
+
+
+@pytest.mark.parametrize("cast", ["aten.to.dtype(x, f16)", "aten.type_as.default(x, like)"])
+def test_a_cast_that_would_do_nothing_in_f64_has_its_dtype_and_its_rounding(cast):
+    text = f"x = T([40], f32)\nlike = T([1], f16)\nh = {cast}\nr = aten.mul.Tensor(h, 3)\nreturn h, r"
+    assert check(Altered(lambda program: program), text).verdict == "match"
+    assert check(Altered(lambda _: parse_program(text.replace(cast, "aten.clone.default(x)"))), text).kind == "dtype"

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from difftest.aten.tables import Trait
 from difftest.oracle.arithmetic import Arithmetic
 from difftest.oracle.expected import Reference
 from difftest.oracle.reference.compute import memory_needed
@@ -17,13 +18,16 @@ __all__ = ["again", "memory_needed", "reference", "reference_of_call"]
 
 # A looser reference with more elements is made again when it is needed, to save memory, unless it took noisy runs.
 _MOST_KEPT = 2**20
+# In f64 these would return their operand, and their cast would be lost. A trace has it as `_to_copy`.
+_MAY_CAST = Trait("to type_as")
 
 
 def reference_of_call(
     program: Program, tensors: Sequence[Tensor], device: str, dtypes: Sequence[torch.dtype] = ()
 ) -> Reference:
     """For a program that is called once, in either mode."""
-    compute = traced_reference if program.mode == "train" or program.autocast else reference
+    is_plain = program.mode == "eval" and not program.autocast and not any(c.op in _MAY_CAST for c in program.calls)
+    compute = reference if is_plain else traced_reference
     return compute(program.inlined(), tensors, device, dtypes)
 
 

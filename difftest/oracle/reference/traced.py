@@ -1,4 +1,4 @@
-"""The reference in `train` mode or under autocast: that of the operators which eager calls, in both passes."""
+"""The reference of the operators that eager calls, for a backward pass, for autocast and for casts that hide."""
 
 from collections.abc import Sequence
 from dataclasses import replace
