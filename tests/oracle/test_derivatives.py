@@ -63,5 +63,5 @@ def test_every_gradient_with_branches_is_elementwise():
 def test_a_gradient_may_round_its_threshold_as_the_forward_pass_does(bench):
     inputs = "g = T([2], bf16, values=[3.0]); x = T([2], bf16, values=[0.1, 0.2]); "
     case = bench(f"{inputs}r = aten.hardshrink_backward.default(g, x, 0.1); return r")
-    verdicts = [case.verdict(torch.tensor(each, dtype=torch.bfloat16)) for each in ([0, 3], [3, 3], [7, 3], [0, 0])]
+    verdicts = [case.verdict(torch.tensor(each, dtype=torch.bfloat16)) for each in ([0, 3], [3, 3], [0, 3.5], [0, 0])]
     assert verdicts == ["match", "match", "mismatch", "mismatch"]
