@@ -96,5 +96,6 @@ def _passes(graph: fx.Graph) -> None:
     frozen_factor_of_a_sigmoid_or_cat_is_added(graph)
 
 
+vector_minimum_of_doubles_drops_nan.__name__ = "minimum"  # Inductor finds the scalar form by this
 CppVecOverrides.minimum = staticmethod(vector_minimum_of_doubles_drops_nan)  # type: ignore[method-assign]
 config.post_grad_custom_post_pass = _passes

@@ -1,6 +1,6 @@
 """Which of Inductor's patterns fired in a run, out of those that can fire on this machine.
 
-python benchmarks/patterns.py RUN_DIR [--list]
+python benchmarks/patterns.py RUN_DIR... [--list]
 
 A pattern is a name in `fired`, so the entries that share a handler count once. All that torch registers are counted,
 less those that one of the reasons below keeps from firing with the default settings of inductor, +dynamic, +freezing
@@ -127,10 +127,10 @@ def registered() -> dict[str, str | None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR")
     parser.add_argument("--list", action="store_true", help="also name those that fired, and those that are left out")
     arguments = parser.parse_args()
-    by_case = fired_by_case(read_run(arguments.run))
+    by_case = {key: names for run in arguments.runs for key, names in fired_by_case(read_run(run)).items()}
     reasons = registered()
     named = {name for (_, backend), names in by_case.items() if backend.startswith("inductor") for name in names or ()}
     fired = named & reasons.keys()
