@@ -20,6 +20,7 @@ from typing import Any
 
 from difftest.ci import bugs as listed
 from difftest.ci.bugs import AVX2, CARD, CLOSING, NONE_FOUND, NOT_SEARCHED, OPENING, Bug, read_bug, read_bugs
+from difftest.cli.terminal import Status
 from difftest.errors import UsageError
 from difftest.program import case_id, format_program, parse_program
 from difftest.program.printing import format_line
@@ -125,7 +126,9 @@ def _results(bugs: Sequence[Bug], backend: str, out: Path) -> dict[str, list[Res
     else:
         arguments = ["run", *(word for bug in bugs for word in ("--traces", str(bug.path)))]
     arguments += f"--backends {backend} --device cpu --values normal --no-timing --no-cache --fail-on none".split()
-    subprocess.run([sys.executable, "-m", "difftest", *arguments, "--out", out], check=True, stdout=subprocess.DEVNULL)
+    done = subprocess.run([sys.executable, "-m", "difftest", *arguments, "--out", out], stdout=subprocess.DEVNULL)
+    if done.returncode != Status.USAGE:  # a run of nothing but errors has that status too, and still has its results
+        done.check_returncode()
     run = read_run(out)
     results = {result.case: result for result in run.results if result.backend == backend}
     models = {case.name: case.id for case in run.cases.values()}
