@@ -69,10 +69,6 @@ def _with_call(program: Program, position: int, *calls: Call) -> Program:
     return replace(program, calls=(*program.calls[:position], *calls, *program.calls[position + 1 :]))
 
 
-def _with_input(program: Program, name: str, spec: TensorSpec) -> Program:
-    return replace(program, inputs=tuple((each, spec if each == name else old) for each, old in program.inputs))
-
-
 def _an_argument(
     program: Program, shapes: Shapes, random: Choices, other: Callable[[Step, str, Any], Value]
 ) -> Program | None:
@@ -165,7 +161,7 @@ def _dtype(program: Program, shapes: Shapes, random: Choices) -> Program | None:
         return _an_argument(program, shapes, random, lambda _, name, __: Symbol(new) if name == "dtype" else None)
     chosen = random.choice(list(drawn))
     if random.chance(0.4):
-        return _with_input(program, chosen, _retyped(drawn[chosen], new))
+        return program.with_input(chosen, _retyped(drawn[chosen], new))
     old = drawn[chosen].dtype
     inputs = tuple((name, _retyped(s, new) if name in drawn and s.dtype == old else s) for name, s in program.inputs)
     calls = tuple(call.map_leaves(lambda leaf: Symbol(new) if leaf == Symbol(old) else leaf) for call in program.calls)
@@ -185,7 +181,7 @@ def _broadcast(program: Program, shapes: Shapes, random: Choices) -> Program | N
         (*spec.shape, *[1] * random.randint(1, 2)),
         (random.pick(1, random.choice(sizes)), *spec.shape),
     )
-    return _with_input(program, name, replace(spec, shape=shape, stride=None)) if shape != spec.shape else None
+    return program.with_input(name, replace(spec, shape=shape, stride=None)) if shape != spec.shape else None
 
 
 def _tensor_for_number(program: Program, shapes: Shapes, random: Choices) -> Program | None:

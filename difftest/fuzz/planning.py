@@ -16,7 +16,7 @@ _PATTERNS_EVERY, _NEAR_MISSES = 3, 0.6
 _MOST_EXAMPLES, _RIVALS = 6, 5
 _TRAIN, _CONSTANTS, _LATER, _AUTOCAST = 0.22, 0.15, 0.17, 0.04
 _KEPT, _SEEDED, _SEEDED_BY_THE_USER, _AIMED = 0.06, 0.07, 0.5, 0.9
-# Most of a small program's cost is the same whatever it holds, so up to this many share a compilation.
+# Up to this many small programs share a compilation.
 _MOST_PARTS = 3
 
 

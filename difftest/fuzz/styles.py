@@ -80,8 +80,7 @@ def _overlapping(program: Program, random: Choices) -> Program:
     first, second, spec = random.choice(pairs)
     calls = [program]
     for offset in random.sample([0, 1, 2, spec.span // 2, dict(free)[first].span], 2):
-        inside = replace(spec, shares=first, offset=offset)
-        calls.append(replace(program, inputs=tuple((n, inside if n == second else s) for n, s in program.inputs)))
+        calls.append(program.with_input(second, replace(spec, shares=first, offset=offset)))
     if random.chance(0.4):
         random.shuffle(calls)
     return calls[0].followed_by(calls[1:])

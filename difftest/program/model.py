@@ -223,6 +223,9 @@ class Program:
         calls = [c.map_leaves(lambda v: values.get(v.name, v) if isinstance(v, Ref) else v) for c in self.calls]
         return replace(self, calls=tuple(calls), numbers=tuple(each for each in self.numbers if each[0] not in values))
 
+    def with_input(self, name: str, spec: TensorSpec) -> "Program":
+        return replace(self, inputs=tuple((each, spec if each == name else old) for each, old in self.inputs))
+
     def with_data_in(self, file: str | None) -> "Program":
         """The program with its stored values, if it has any, looked for in that file."""
         if all(spec.data is None for _, spec in self.inputs):

@@ -156,4 +156,4 @@ class Release(Request[None]):
 
 
 class BecomeTemplate:
-    """For a forked worker that has only started. If it answers True, it makes copies of itself from then on."""
+    """For a worker that has only started. If it answers True, it makes copies of itself from then on."""

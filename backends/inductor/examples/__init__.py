@@ -1,6 +1,5 @@
 """Programs that fire Inductor's patterns, derived from the tables of the installed torch and from the user's own."""
 
-import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -22,7 +21,7 @@ _LEAST_TRIES = 16
 
 
 def examples(entries: Iterable[PatternEntry], device: str) -> list[tuple[str, Program]]:
-    """The first example of every name comes before any second one. `device` is what the patterns' checks are shown."""
+    """`device` is what the patterns' checks are shown."""
     frozen = set(map(id, entries_of([*freezing_patterns.pass_patterns, freezing_patterns.binary_folding_pass])))
     by_name: dict[str, list[PatternEntry]] = {}
     for entry in entries:
@@ -31,8 +30,7 @@ def examples(entries: Iterable[PatternEntry], device: str) -> list[tuple[str, Pr
     found = {name: list(_of_name(name, group, frozen, device)) for name, group in sorted(by_name.items())}
     for name, program in written_examples(Path(__file__).with_name("passes.prog")):
         found.setdefault(name, []).append(program)
-    rounds = itertools.zip_longest(*([(name, each) for each in programs] for name, programs in found.items()))
-    return [example for examples in rounds for example in examples if example]
+    return [(name, each) for name, programs in found.items() for each in programs]
 
 
 def _of_name(name: str, entries: Sequence[PatternEntry], frozen: set[int], device: str) -> Iterator[Program]:

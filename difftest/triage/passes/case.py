@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable
 from dataclasses import replace
 
-from difftest.program import Program, TensorSpec
+from difftest.program import Program
 from difftest.triage.reducer import Answer, Reducer
 
 
@@ -25,17 +25,13 @@ def plain_case(reducer: Reducer) -> None:
         program = reducer.best.program
         spec = dict(program.inputs)[name]
         if spec.constant:
-            variable = _with(program, name, replace(spec, constant=False))
+            variable = program.with_input(name, replace(spec, constant=False))
             reducer.attempt(variable, f"plain_case constant {name}", f"only with {name} a constant")
         if spec.shares:
             need = f"only with {name} in the memory of {spec.shares}"
-            reducer.attempt(_with(program, name, replace(spec, shares=None)), f"plain_case shares {name}", need)
+            reducer.attempt(program.with_input(name, replace(spec, shares=None)), f"plain_case shares {name}", need)
         elif reducer.best.earlier:
             _same_in_every_call(reducer, name)
-
-
-def _with(program: Program, name: str, spec: TensorSpec) -> Program:
-    return replace(program, inputs=tuple((dict(program.inputs) | {name: spec}).items()))
 
 
 def drop_earlier_calls(reducer: Reducer) -> None:
@@ -57,7 +53,7 @@ def drop_earlier_calls(reducer: Reducer) -> None:
 
 def _same_in_every_call(reducer: Reducer, name: str) -> None:
     program = reducer.best.program
-    earlier = dict(enumerate(_with(call, name, dict(program.inputs)[name]) for call in reducer.best.earlier))
+    earlier = dict(enumerate(call.with_input(name, dict(program.inputs)[name]) for call in reducer.best.earlier))
     reducer.attempt(program, f"plain_case same {name}", f"only if {name} is not the same in every call", earlier)
 
 
